@@ -1,0 +1,25 @@
+"""Visible-infrared person re-identification with few labels or none."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pluggy
+
+from reidkit.errors import UsageError
+
+if TYPE_CHECKING:
+    from reidkit.inference import Model
+
+__all__ = ["UsageError", "hookimpl", "load"]
+__version__ = "0.1.0"
+
+hookimpl = pluggy.HookimplMarker("reidkit")
+
+
+def load(run: str | Path, *, device: str = "auto", precision: str = "auto") -> "Model":
+    """Open the trained model of a run folder, or a `model.safetensors` file."""
+    # Imported here so that `import reidkit` and `reidkit --help` do not wait for torch.
+    from reidkit.inference import Model
+    from reidkit.runtime import Runtime
+
+    return Model.open(Path(run), Runtime.select(device, precision))

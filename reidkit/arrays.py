@@ -1,0 +1,72 @@
+"""Accepting torch or NumPy arrays at the library's surface."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reidkit.errors import UsageError
+
+Array = Tensor | np.ndarray
+Integers = Array | Sequence[int]
+
+BLOCK_ELEMENTS = 2**24
+"""The size of the temporaries of blocked routines, which bounds their memory whatever the input."""
+
+
+def as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    # torch refuses reversed views and warns about read-only ones.
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+
+
+def like(given: Array, result: Tensor) -> Any:
+    """The result as the kind of array that the caller gave."""
+    return result if isinstance(given, Tensor) else result.cpu().numpy()
+
+
+def integers(values: Integers, name: str, length: int | None = None) -> Tensor:
+    try:
+        tensor = as_tensor(values)
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} must be integers, not {values!r:.60}.") from None
+    if tensor.ndim != 1 or (length is not None and len(tensor) != length):
+        wanted = "a flat list of integers" if length is None else f"{length} integers"
+        raise UsageError(f"{name} must be {wanted}, not an array of shape {tuple(tensor.shape)}.")
+    if tensor.is_floating_point() and not (tensor.frac() == 0).all():
+        raise UsageError(f"{name} must be integers, but some are fractions, NaN or infinite.")
+    return tensor.long()
+
+
+def matrix(values: Array, name: str) -> Tensor:
+    """A finite 2-D tensor, in float32 unless it was given in float64."""
+    tensor = as_tensor(values)
+    if tensor.ndim != 2 or tensor.numel() == 0:
+        raise UsageError(f"{name} must be a non-empty 2-D array, not one of shape {tuple(tensor.shape)}.")
+    tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
+    if not torch.stack(tensor.aminmax()).isfinite().all():
+        row = int((~tensor.isfinite()).any(dim=1).nonzero()[0])
+        raise UsageError(f"{name} holds NaN or infinite values, first in row {row}.")
+    return tensor
+
+
+def unit_rows(values: Array, name: str = "features") -> Tensor:
+    return F.normalize(matrix(values, name), dim=1)
+
+
+def query_and_gallery(query: Array, gallery: Array) -> tuple[Tensor, Tensor]:
+    """Both as unit rows, with the query's device and type."""
+    queries, entries = unit_rows(query, "query"), unit_rows(gallery, "gallery")
+    if queries.shape[1] != entries.shape[1]:
+        raise UsageError(f"query has {queries.shape[1]} columns and gallery has {entries.shape[1]}.")
+    return queries, entries.to(queries)
+
+
+def row_blocks(rows: int, width: int) -> Iterator[slice]:
+    """Slices that cover `rows`, each of which spans at most BLOCK_ELEMENTS at this width."""
+    step = max(1, BLOCK_ELEMENTS // max(1, width))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))

@@ -1,0 +1,57 @@
+"""Arithmetic on label vectors, in which a negative value leaves an image out."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reidkit.errors import UsageError
+
+
+def renumber(labels: Tensor) -> Tensor:
+    """Number the groups 0, 1, ... by first appearance. Negative labels and one-image groups become -1."""
+    values, group, sizes = labels.unique(return_inverse=True, return_counts=True)
+    kept = (values >= 0) & (sizes > 1)
+    positions = torch.arange(len(labels), device=labels.device)
+    first = torch.full_like(sizes, len(labels)).scatter_reduce(0, group, positions, "amin")
+    numbers = first.masked_fill(~kept, len(labels)).argsort().argsort()
+    return numbers.masked_fill(~kept, -1)[group]
+
+
+def noise_as_singletons(labels: Tensor) -> Tensor:
+    """Give each left-out image a label of its own, after the clusters."""
+    noise = labels < 0
+    return torch.where(noise, cluster_count(labels) + noise.cumsum(0) - 1, labels)
+
+
+def cluster_count(labels: Tensor) -> int:
+    """The number of clusters in renumbered labels."""
+    return max(0, int(labels.max()) + 1)
+
+
+def require_clusters(labels: Tensor, modality: str) -> int:
+    """The number of clusters, if there are enough to learn from."""
+    count, left_out = cluster_count(labels), int((labels < 0).sum())
+    if count < 2:
+        direction = "raise" if 2 * left_out > len(labels) else "lower"
+        raise UsageError(
+            f"Training needs at least 2 clusters, but the {len(labels)} {modality} images gave {count}, with "
+            f"{left_out} left out. With a DBSCAN labeler, {direction} labeler.eps, or set labeler.k1 near the number "
+            "of images of one person."
+        )
+    return count
+
+
+def centroids(features: Tensor, labels: Tensor) -> Tensor:
+    """The unit mean of each cluster."""
+    sums = features.new_zeros(cluster_count(labels) + 1, features.shape[1]).index_add_(0, labels + 1, features)
+    return F.normalize(sums[1:], dim=1)
+
+
+def commonest(values: Tensor, groups: Tensor, size: int) -> Tensor:
+    """For each group in range(size), the value that most of its members hold: the lowest on a tie, -1 for none."""
+    known = (values >= 0) & (groups >= 0)
+    span = cluster_count(values) + 1
+    pairs, counts = (groups[known] * span + values[known]).unique(return_counts=True)
+    votes = counts * span + (span - 1 - pairs % span)
+    best = values.new_zeros(size).scatter_reduce(0, pairs // span, votes, "amax")
+    return torch.where(best > 0, span - 1 - best % span, -1)

@@ -1,0 +1,91 @@
+"""Components by kind and name, gathered from plugins."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, NamedTuple
+
+import pluggy
+
+from reidkit.errors import UsageError, suggest
+
+KINDS = ("dataset", "backbone", "labeler", "assigner", "method", "loss", "sampler", "augmentation", "evaluator")
+
+Factory = Callable[..., Any]
+
+
+class Component(NamedTuple):
+    kind: str
+    name: str
+    factory: Factory
+    plugin: str
+
+
+class Hooks:
+    @pluggy.HookspecMarker("reidkit")
+    def reidkit_register(self, registry: "Registry") -> None:
+        """Add the plugin's components with `registry.add(kind, name, factory)`."""
+
+
+class Registry:
+    def __init__(self, plugin: str = "this program") -> None:
+        self.failures: dict[str, str] = {}
+        """Why each broken plugin did not load."""
+        self._plugin = plugin
+        self._components: defaultdict[tuple[str, str], list[Component]] = defaultdict(list)
+
+    @classmethod
+    def discover(cls, points: Iterable[EntryPoint] | None = None) -> "Registry":
+        """Load the installed plugins one by one, so that a broken one cannot stop the others."""
+        registry = cls()
+        for point in entry_points(group="reidkit") if points is None else points:
+            plugin = f"{point.name} ({point.dist.name} {point.dist.version})" if point.dist else point.name
+            try:
+                registry.install(point.load(), plugin)
+            except (Exception, SystemExit) as error:
+                registry.failures[plugin] = f"{type(error).__name__}: {error}"
+        return registry
+
+    def install(self, module: object, plugin: str) -> None:
+        """Add all the components of one plugin or, if its hook fails, none."""
+        if isinstance(module, type):
+            raise TypeError(f"the entry point is the class {module.__name__}; it must be a module")
+        manager = pluggy.PluginManager("reidkit")
+        manager.add_hookspecs(Hooks)
+        manager.register(module, plugin)
+        manager.check_pending()
+        if not manager.hook.reidkit_register.get_hookimpls():
+            raise TypeError("it has no function reidkit_register(registry) marked with @reidkit.hookimpl")
+        staged = Registry(plugin)
+        manager.hook.reidkit_register(registry=staged)
+        for key, components in staged._components.items():
+            self._components[key] += components
+
+    def add(self, kind: str, name: str, factory: Factory) -> None:
+        """Register a class, or a function that makes the component. Its arguments become config keys."""
+        if kind not in KINDS:
+            raise UsageError(f"'{kind}' is not a kind of component. {suggest(kind, KINDS)}")
+        if not isinstance(name, str) or not callable(factory):
+            raise UsageError(f"A {kind} needs a name and a class, not {name!r} and {factory!r}.")
+        self._components[kind, name].append(Component(kind, name, factory, self._plugin))
+
+    def components(self, kind: str) -> list[Component]:
+        keys = sorted(key for key in self._components if key[0] == kind)
+        return [component for key in keys for component in self._components[key]]
+
+    def get(self, kind: str, name: str) -> Component:
+        found = self._components.get((kind, name), [])
+        if len(found) > 1:
+            plugins = " and ".join(component.plugin for component in found)
+            raise UsageError(f"The {kind} '{name}' is registered by both {plugins}. Uninstall or rename one.")
+        if not found:
+            broken = "".join(f"\nThe plugin {plugin} failed to load: {why}" for plugin, why in self.failures.items())
+            known = {component.name for component in self.components(kind)}
+            raise UsageError(f"There is no {kind} named '{name}'. {suggest(name, known)}{broken}")
+        return found[0]
+
+    def name_of(self, kind: str, instance: object) -> str:
+        for component in self.components(kind):
+            if component.factory is type(instance):
+                return component.name
+        raise UsageError(f"{type(instance).__name__} is used as a default {kind}, but no plugin registers it.")
