@@ -1,0 +1,32 @@
+"""DBSCAN on a sparse graph."""
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from reidkit.clustering.jaccard import Graph
+from reidkit.errors import UsageError
+
+
+def dbscan(graph: Graph, *, eps: float, min_samples: int = 4) -> Tensor:
+    """Labels as scikit-learn gives them on the dense matrix, numbering included. Noise is -1."""
+    if eps > graph.eps:
+        raise UsageError(f"The graph holds distances up to {graph.eps}, so it cannot serve eps={eps}.")
+    if min_samples < 1:
+        raise UsageError(f"min_samples must be at least 1, not {min_samples}.")
+    size, close = graph.size, graph.distances <= eps
+    source = torch.cat([graph.first[close], graph.second[close]])
+    target = torch.cat([graph.second[close], graph.first[close]])
+    core = torch.bincount(source, minlength=size) + 1 >= min_samples
+
+    linked = core[source] & core[target]
+    edges = source[linked].cpu().numpy(), target[linked].cpu().numpy()
+    _, components = connected_components(coo_array((np.ones(len(edges[0]), bool), edges), shape=(size, size)))
+    lowest_member = np.unique(components, return_index=True)[1][components]
+
+    # A cluster is named by its lowest core sample, and a border sample takes the lowest name in reach.
+    names = torch.from_numpy(lowest_member).to(core.device).masked_fill(~core, size)
+    names = names.scatter_reduce(0, target, names[source], "amin")
+    return names.unique(return_inverse=True)[1].masked_fill(names == size, -1)
