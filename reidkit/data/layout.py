@@ -1,0 +1,89 @@
+"""The rules that all readers share for folders and index files."""
+
+import logging
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from reidkit.data.records import Record
+from reidkit.errors import UsageError
+from reidkit.files import read_text
+
+logger = logging.getLogger(__name__)
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")
+
+
+def find_root(folder: Path, name: str, contents: str, is_root: Callable[[Path], bool]) -> Path:
+    """The data set's own root, which unzipping may have put up to two levels down."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Set data.root to your copy of {name}.")
+    level = [folder]
+    for _ in range(3):
+        found = [candidate for candidate in level if is_root(candidate)]
+        if len(found) > 1:
+            raise UsageError(f"{folder} holds several copies of {name}: {found[0]} and {found[1]}. Name one.")
+        if found:
+            return found[0]
+        level = [child for parent in level for child in sorted(parent.glob("*/")) if not _is_hidden(child.name)]
+    raise UsageError(f"{folder} does not hold {name}: found no folder with {contents}, up to two levels down.")
+
+
+def image_names(folder: Path) -> list[str]:
+    """The image files directly inside a folder, in code-point order. A missing folder has none."""
+    names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
+    return sorted(name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not _is_hidden(name))
+
+
+def clean_path(text: str) -> str:
+    """A listed path in the form that records use."""
+    return posixpath.normpath(text.strip().replace("\\", "/"))
+
+
+def read_id_list(path: Path) -> list[int]:
+    """The identities of a comma-separated list, in ascending order."""
+    fields = re.findall(r"[^\s,;]+", read_text(path))
+    for text in fields:
+        if not text.isdecimal():
+            raise UsageError(f"{path} must list identity numbers, but it holds '{text:.40}'.")
+    return sorted({int(text) for text in fields})
+
+
+def read_path_list(path: Path, root: Path) -> list[tuple[str, int]]:
+    """The `<relative path> <label>` lines of a list, in file order."""
+    entries: dict[str, int] = {}
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        if not line.strip():
+            continue
+        match = re.fullmatch(r"(.+?)\s+(-?\d+)", line.strip())
+        if not match:
+            raise UsageError(f"{path}, line {number}: expected '<path> <label>', found '{line:.80}'.")
+        image = clean_path(match[1])
+        if not (root / image).is_file():
+            raise UsageError(f"{path}, line {number}: the image {root / image} does not exist.")
+        if image in entries:
+            raise UsageError(f"{path}, line {number}: {image} is listed twice.")
+        entries[image] = int(match[2])
+    return list(entries.items())
+
+
+def number_identities(records: Sequence[Record]) -> list[Record]:
+    """Map training identities to 0, 1, ... in ascending order, with one map for both spectra."""
+    numbers = {identity: number for number, identity in enumerate(sorted({record.identity for record in records}))}
+    return [record._replace(identity=numbers[record.identity]) for record in records]
+
+
+def compare_counts(name: str, splits: dict[str, tuple[Sequence[Record], int]]) -> None:
+    """Warn of an incomplete copy. Subsets are legitimate, so it is no error."""
+    differences = [
+        f"{len(records):,} {split} images (expected {expected:,})"
+        for split, (records, expected) in splits.items()
+        if len(records) != expected
+    ]
+    if differences:
+        logger.warning("This is not the whole of %s, so scores are not comparable: %s.", name, ", ".join(differences))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"

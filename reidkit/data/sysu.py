@@ -1,0 +1,55 @@
+"""SYSU-MM01 (Wu et al., ICCV 2017): four visible and two near-infrared cameras."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from reidkit.data.layout import compare_counts, find_root, image_names, number_identities, read_id_list
+from reidkit.data.records import Dataset, Modality, Record
+from reidkit.errors import UsageError
+
+CAMERAS: dict[Modality, tuple[int, ...]] = {"visible": (1, 2, 4, 5), "infrared": (3, 6)}
+
+
+@dataclass(frozen=True)
+class SysuMM01:
+    """SYSU-MM01 as distributed. It trains on the train and val identities, as published methods do."""
+
+    root: Path
+    evaluator: ClassVar[str] = "sysu"
+
+    def read(self) -> Dataset:
+        dataset = read_sysu_layout(self.root)
+        compare_counts(
+            "SYSU-MM01",
+            {
+                "visible training": (dataset.training("visible"), 22_258),
+                "infrared training": (dataset.training("infrared"), 11_909),
+                "visible test": (dataset.gallery, 6_775),
+                "infrared test": (dataset.query, 3_803),
+            },
+        )
+        return dataset
+
+
+def read_sysu_layout(folder: Path) -> Dataset:
+    root = find_root(folder, "SYSU-MM01", "exp/ and cam1/ to cam6/", _is_root)
+    train, val, test = (read_id_list(root / "exp" / f"{split}_id.txt") for split in ("train", "val", "test"))
+    people = sorted({*train, *val})
+    if both := set(people) & set(test):
+        raise UsageError(f"{root / 'exp'} lists the identities {sorted(both)} for both training and test.")
+    training = number_identities(_records(root, people, "visible") + _records(root, people, "infrared"))
+    return Dataset(root, training, query=_records(root, test, "infrared"), gallery=_records(root, test, "visible"))
+
+
+def _is_root(folder: Path) -> bool:
+    return (folder / "exp").is_dir() and any(folder.glob("cam[1-6]"))
+
+
+def _records(root: Path, identities: list[int], modality: Modality) -> list[Record]:
+    return [
+        Record(f"cam{camera}/{identity:04d}/{name}", identity, camera, modality)
+        for identity in identities
+        for camera in CAMERAS[modality]
+        for name in image_names(root / f"cam{camera}" / f"{identity:04d}")
+    ]

@@ -1,0 +1,44 @@
+"""How well pseudo-labels agree with true identities (the supplement of Wang et al., ECCV 2022)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from reidkit.arrays import Integers, integers
+from reidkit.labels import renumber
+
+
+class LabelQuality(NamedTuple):
+    r_gt: float
+    """The mean share of a person's kept images that lie in their largest cluster."""
+    r_ct: float
+    """The mean share of a cluster that belongs to its commonest person."""
+    p_v: float
+    """The share of images kept."""
+    q_v: float
+    """The smaller of the numbers of clusters and people over the larger."""
+    r_plq: float
+    """The mean of r_gt and r_ct, times p_v and q_v."""
+
+
+def label_quality(true_ids: Integers, labels: Integers) -> LabelQuality:
+    """Negative labels and one-image clusters are dropped first."""
+    people = integers(true_ids, "true_ids").cpu()
+    clusters = renumber(integers(labels, "labels", len(people)).cpu())
+    kept = clusters >= 0
+    if not kept.any():
+        return LabelQuality(0.0, 0.0, 0.0, 0.0, 0.0)
+    r_gt, r_ct = _purity(people[kept], clusters[kept]), _purity(clusters[kept], people[kept])
+    p_v = int(kept.sum()) / len(kept)
+    fewer, more = sorted([len(people.unique()), int(clusters.max()) + 1])
+    return LabelQuality(r_gt, r_ct, p_v, fewer / more, (r_gt + r_ct) / 2 * p_v * fewer / more)
+
+
+def _purity(groups: Tensor, values: Tensor) -> float:
+    _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
+    _, pair, counts = (values.unique(return_inverse=True)[1] * len(sizes) + group).unique(
+        return_inverse=True, return_counts=True
+    )
+    largest = torch.zeros_like(sizes).scatter_reduce(0, group, counts[pair], "amax")
+    return float((largest.double() / sizes).mean())

@@ -1,0 +1,25 @@
+"""k-reciprocal re-ranking (Zhong et al., CVPR 2017)."""
+
+from typing import Any
+
+import torch
+
+from reidkit.arrays import Array, like, query_and_gallery
+from reidkit.clustering.jaccard import jaccard_distance, overlaps
+from reidkit.clustering.neighbours import squared_distance
+from reidkit.clustering.reciprocal import reciprocal_vectors
+from reidkit.errors import UsageError
+
+
+def rerank(query: Array, gallery: Array, *, k1: int = 20, k2: int = 6, lambda_value: float = 0.3) -> Any:
+    """The (queries, gallery) distance, as the same kind of array as `query`. Score it with `evaluate(distance=)`."""
+    if not 0 <= lambda_value <= 1:
+        raise UsageError(f"lambda_value must be from 0 to 1, not {lambda_value}.")
+    queries, entries = query_and_gallery(query, gallery)
+    vectors, scale = reciprocal_vectors(torch.cat([queries, entries]), k1, k2, "classic")
+    distance = queries.new_empty(len(queries), len(entries))
+    for block, overlap in overlaps(vectors, len(queries)):
+        with torch.autocast(queries.device.type, enabled=False):
+            original = squared_distance(queries[block] @ entries.T) / scale[block, None]
+        distance[block] = jaccard_distance(overlap[:, -len(entries) :]).lerp(original, lambda_value)
+    return like(query, distance)
