@@ -1,0 +1,125 @@
+"""Batched augmentations as kornia modules. Each image gets its own draw, and nothing is read back to the host."""
+
+import math
+from typing import Annotated, Any
+
+import kornia.augmentation as K
+import torch
+import torch.nn.functional as F
+from pydantic import AfterValidator, Field
+from torch import Tensor, nn
+
+from reidkit.options import Fraction, Kind, Natural, Positive
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+Parameters = dict[str, Tensor]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+
+def luma(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+class Flip(K.RandomHorizontalFlip):
+    """Mirror left and right."""
+
+    def __init__(self, p: Fraction = 0.5) -> None:
+        super().__init__(p=p)
+
+
+class Grayscale(K.IntensityAugmentationBase2D):
+    """Replace every channel with the luma."""
+
+    def __init__(self, p: Fraction = 0.5) -> None:
+        super().__init__(p=p)
+
+    def apply_transform(self, input: Tensor, params: Parameters, flags: Any, transform: Any = None) -> Tensor:
+        return luma(input).expand_as(input)
+
+
+class PadCrop(K.AugmentationBase2D):
+    """Pad with black on every side, then crop back to the same size at a random place."""
+
+    def __init__(self, padding: Natural = 10) -> None:
+        super().__init__(p=1.0)
+        self.padding = padding
+
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Parameters:
+        return {"corner": torch.randint(2 * self.padding + 1, (batch_shape[0], 2), device=self.device)}
+
+    def apply_transform(self, input: Tensor, params: Parameters, flags: Any, transform: Any = None) -> Tensor:
+        count, _, height, width = input.shape
+        top, left = params["corner"].to(input.device).unbind(dim=1)
+        padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, *(self.padding,) * 4))
+        windows = padded.unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
+        return windows[torch.arange(count, device=input.device), top, left].permute(0, 3, 1, 2)
+
+
+class Normalize(K.IntensityAugmentationBase2D):
+    """Standardise with ImageNet's mean and deviation, as inference does."""
+
+    def __init__(self) -> None:
+        super().__init__(p=1.0)
+        self.mean = nn.Buffer(torch.tensor(IMAGENET_MEAN).view(3, 1, 1), persistent=False)
+        self.std = nn.Buffer(torch.tensor(IMAGENET_STD).view(3, 1, 1), persistent=False)
+
+    def apply_transform(self, input: Tensor, params: Parameters, flags: Any, transform: Any = None) -> Tensor:
+        return (input - self.mean.to(input)).div_(self.std.to(input))
+
+
+class Erase(K.IntensityAugmentationBase2D):
+    """Fill a random box with one value per channel (Zhong et al., AAAI 2020)."""
+
+    ATTEMPTS = 16
+
+    def __init__(
+        self,
+        p: Fraction = 0.5,
+        area: tuple[Fraction, Fraction] = (0.02, 0.4),
+        aspect: tuple[Positive, Positive] = (0.3, 1 / 0.3),
+        log_aspect: bool = False,
+        fill: tuple[Finite, Finite, Finite] = IMAGENET_MEAN,
+    ) -> None:
+        super().__init__(p=p)
+        if area[0] > area[1] or aspect[0] > aspect[1]:
+            raise ValueError("area and aspect are each [lowest, highest].")
+        self.area, self.aspect, self.log_aspect, self.fill = area, aspect, log_aspect, fill
+        self.colour = nn.Buffer(torch.tensor(fill, dtype=torch.float32).view(3, 1, 1), persistent=False)
+
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Parameters:
+        count, _, height, width = batch_shape
+
+        def uniform(low: float, high: float) -> Tensor:
+            return torch.empty(count, self.ATTEMPTS, device=self.device).uniform_(low, high)
+
+        area = uniform(*self.area) * (height * width)
+        aspect = uniform(*map(math.log, self.aspect)).exp() if self.log_aspect else uniform(*self.aspect)
+        heights, widths = (area * aspect).sqrt().round(), (area / aspect).sqrt().round()
+        # All the attempts are drawn at once. The first that fits is used; if none does, the box is empty.
+        fits, first = ((heights < height) & (widths < width)).max(dim=1, keepdim=True)
+        box_height, box_width = heights.gather(1, first) * fits, widths.gather(1, first)
+        top = (torch.rand_like(box_height) * (height - box_height + 1)).floor()
+        left = (torch.rand_like(box_width) * (width - box_width + 1)).floor()
+        return {"box": torch.cat([top, top + box_height, left, left + box_width], dim=1)}
+
+    def apply_transform(self, input: Tensor, params: Parameters, flags: Any, transform: Any = None) -> Tensor:
+        top, bottom, left, right = params["box"].to(input.device)[:, :, None, None, None].unbind(dim=1)
+        rows = torch.arange(input.shape[2], device=input.device)[:, None]
+        columns = torch.arange(input.shape[3], device=input.device)
+        outside = ((rows < top) | (rows >= bottom)) | ((columns < left) | (columns >= right))
+        return input.where(outside, self.colour.to(input))
+
+
+def _normalizes_once(view: tuple[nn.Module, ...]) -> tuple[nn.Module, ...]:
+    if sum(isinstance(step, Normalize) for step in view) != 1:
+        raise ValueError("a view must include 'normalize' exactly once, or training would not match inference")
+    return view
+
+
+View = Annotated[tuple[Annotated[nn.Module, Kind("augmentation")], ...], AfterValidator(_normalizes_once)]
+"""Augmentations in order, from images in 0 to 1 to the network's input."""
+
+STANDARD_VIEW: View = (Flip(), PadCrop(), Normalize(), Erase())

@@ -1,0 +1,105 @@
+"""A trained model: its file, and images to unit vectors."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, Normalize
+from reidkit.data import MODALITIES, ImageSet, Modality, Preprocessing
+from reidkit.data.decoding import decode_batches
+from reidkit.data.images import to_unit_range
+from reidkit.errors import UsageError, suggest
+from reidkit.files import read_tensors, write_tensors
+from reidkit.models import Architecture, Encoder
+from reidkit.progress import progress
+from reidkit.registry import Registry
+from reidkit.runtime import Runtime
+
+MODEL_FILE = "model.safetensors"
+
+
+def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False) -> Tensor:
+    """Unit rows for a whole set, in evaluation mode and with no augmentation."""
+    batches = images.batches(torch.arange(len(images)), _batch_size(images.device))
+    return embed_batches(encoder, batches, images.modality, len(images), mirror=mirror)
+
+
+@torch.no_grad()
+def embed_batches(
+    encoder: Encoder, batches: Iterable[Tensor], modality: Modality, count: int, *, mirror: bool = False
+) -> Tensor:
+    """The same for batches of images from 0 to 1. With `mirror`, an image and its reflection are averaged."""
+    device, was_training = next(encoder.parameters()).device, encoder.training
+    normalize, features, done = Normalize().to(device), torch.empty(count, encoder.width, device=device), 0
+    encoder.eval()
+    with progress("embedding", count) as advance:
+        for batch in batches:
+            images = normalize(batch)
+            views = (images, images.flip(3)) if mirror else (images,)
+            embeddings = torch.stack([F.normalize(encoder(**{modality: view}).embedding, dim=1) for view in views])
+            features[done : done + len(batch)] = F.normalize(embeddings.sum(dim=0), dim=1)
+            done += len(batch)
+            advance(len(batch))
+    encoder.train(was_training)
+    return features
+
+
+@dataclass(frozen=True)
+class Model:
+    encoder: Encoder
+    backbone: Mapping[str, Any]
+    """Its registered `name` and its `options`."""
+    preprocessing: Preprocessing
+    mirror: bool
+
+    def embed(self, paths: Sequence[str | Path], *, modality: Modality) -> Tensor:
+        """One unit row for each image file, on the CPU."""
+        if modality not in MODALITIES:
+            raise UsageError(f"Unknown modality '{modality}'. {suggest(modality, MODALITIES)}")
+        files = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
+        device = next(self.encoder.parameters()).device
+        decoded = decode_batches(files, self.preprocessing, _batch_size(device))
+        batches = (to_unit_range(torch.from_numpy(pixels).to(device)) for pixels in decoded)
+        return embed_batches(self.encoder, batches, modality, len(files), mirror=self.mirror).cpu()
+
+    def save(self, path: Path) -> None:
+        description = {
+            "backbone": self.backbone,
+            "architecture": asdict(self.encoder.architecture),
+            **asdict(self.preprocessing),
+            "mean": IMAGENET_MEAN,
+            "std": IMAGENET_STD,
+            "mirror": self.mirror,
+        }
+        write_tensors(path, self.encoder.state_dict(), description)
+
+    @classmethod
+    def open(cls, path: Path, runtime: Runtime, registry: Registry | None = None) -> "Model":
+        if path.is_dir():
+            if not (path / MODEL_FILE).exists():
+                raise UsageError(f"{path} has no {MODEL_FILE}. If its training was cut short, finish it with --resume.")
+            path /= MODEL_FILE
+        tensors, description = read_tensors(path)
+        if "architecture" not in description:
+            raise UsageError(f"{path} is not a reidkit model. Name a run folder, or its {MODEL_FILE}.")
+        backbone = description["backbone"]
+        factory = (registry or Registry.discover()).get("backbone", backbone["name"]).factory
+        with torch.random.fork_rng([]):
+            architecture = Architecture(**description["architecture"])
+            encoder = Encoder(factory(**backbone["options"]), architecture, bf16=runtime.bf16)
+        try:
+            encoder.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise UsageError(f"{path} does not fit the installed backbone '{backbone['name']}': {error}") from None
+        preprocessing = Preprocessing(tuple(description["size"]), description["interpolation"])
+        return cls(encoder.to(runtime.device).eval(), backbone, preprocessing, description["mirror"])
+
+
+def _batch_size(device: torch.device) -> int:
+    # A GPU needs large batches to stay busy, and a CPU small ones to stay in its cache.
+    return 256 if device.type == "cuda" else 32

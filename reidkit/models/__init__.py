@@ -1,0 +1,19 @@
+"""Backbones, and the encoder that puts pooling and a neck on one."""
+
+from reidkit.models.encoder import Architecture, Backbone, Encoder, Features
+from reidkit.models.norm import GroupedBatchNorm, neck, statistics_kept
+from reidkit.models.resnet import resnet18, resnet34, resnet50, resnet101
+
+__all__ = [
+    "Architecture",
+    "Backbone",
+    "Encoder",
+    "Features",
+    "GroupedBatchNorm",
+    "neck",
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "statistics_kept",
+]

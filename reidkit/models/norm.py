@@ -1,0 +1,70 @@
+"""Batch norm over consecutive slices of the batch, as if each slice were on its own GPU."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+@dataclass
+class Grouping:
+    """The slices of the current batch. All the layers that see that batch share it."""
+
+    sizes: Sequence[int] = ()
+
+
+class GroupedBatchNorm(nn.Module):
+    """Takes over a batch-norm layer. Its running statistics follow the mean over the groups."""
+
+    def __init__(self, layer: nn.BatchNorm1d | nn.BatchNorm2d, grouping: Grouping) -> None:
+        super().__init__()
+        assert layer.running_mean is not None and layer.running_var is not None and layer.momentum is not None
+        self.weight, self.bias = layer.weight, layer.bias
+        self.running_mean, self.running_var = nn.Buffer(layer.running_mean), nn.Buffer(layer.running_var)
+        self.momentum, self.eps, self.grouping = layer.momentum, layer.eps, grouping
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        sizes = self.grouping.sizes
+        if not self.training or len(sizes) < 2:
+            return self._normalize(inputs, self.running_mean, self.running_var)
+        means = [self.running_mean.clone() for _ in sizes]
+        variances = [self.running_var.clone() for _ in sizes]
+        outputs = torch.cat(list(map(self._normalize, inputs.split(list(sizes)), means, variances)))
+        self.running_mean.copy_(torch.stack(means).mean(dim=0))
+        self.running_var.copy_(torch.stack(variances).mean(dim=0))
+        return outputs
+
+    def _normalize(self, inputs: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return F.batch_norm(inputs, mean, variance, self.weight, self.bias, self.training, self.momentum, self.eps)
+
+
+def group_batch_norms(module: nn.Module, grouping: Grouping) -> None:
+    for name, child in module.named_children():
+        if type(child) is nn.BatchNorm1d or type(child) is nn.BatchNorm2d:
+            setattr(module, name, GroupedBatchNorm(child, grouping))
+        else:
+            group_batch_norms(child, grouping)
+
+
+def neck(width: int, scale_deviation: float = 0.0) -> nn.BatchNorm1d:
+    """A 1-D batch norm whose shift is frozen at zero (Luo et al., CVPRW 2019)."""
+    layer = nn.BatchNorm1d(width)
+    nn.init.normal_(layer.weight, 1.0, scale_deviation)
+    layer.bias.requires_grad_(False)
+    return layer
+
+
+@contextmanager
+def statistics_kept(module: nn.Module) -> Iterator[None]:
+    """Let passes in training mode use batch statistics, yet leave the running ones as they were."""
+    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm | GroupedBatchNorm)]
+    saved = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, value in saved:
+            buffer.copy_(value)

@@ -1,0 +1,53 @@
+"""torchvision's ResNets as backbones, with the V1 ImageNet weights that the papers start from."""
+
+from collections import OrderedDict
+from typing import Literal
+
+import torchvision
+from torch import Tensor, nn
+
+from reidkit.models.encoder import Backbone
+
+Stride = Literal[1, 2]
+
+
+class ResNet(Backbone):
+    def __init__(self, depth: int, last_stride: Stride) -> None:
+        super().__init__()
+        net = torchvision.models.get_model(f"resnet{depth}")
+        self.imagenet = f"timm/resnet{depth}.tv_in1k"
+        self.stem = nn.Sequential(OrderedDict(conv1=net.conv1, bn1=net.bn1, relu=net.relu, maxpool=net.maxpool))
+        self.layer1, self.layer2, self.layer3, self.layer4 = net.layer1, net.layer2, net.layer3, net.layer4
+        self.widths = (64, *(net.fc.in_features // share for share in (8, 4, 2, 1)))
+        for module in self.layer4[0].modules():
+            if isinstance(module, nn.Conv2d) and module.stride == (2, 2):
+                module.stride = (last_stride, last_stride)
+
+    def forward(self, stem_output: Tensor) -> list[Tensor]:
+        maps = [stem_output]
+        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
+            maps.append(stage(maps[-1]))
+        return maps[1:]
+
+    def rename(self, key: str) -> str:
+        return f"stem.{key}" if key.startswith(("conv1.", "bn1.")) else key
+
+
+def resnet18(last_stride: Stride = 1) -> ResNet:
+    """ResNet-18, 512 wide. It suits a CPU."""
+    return ResNet(18, last_stride)
+
+
+def resnet34(last_stride: Stride = 1) -> ResNet:
+    """ResNet-34, 512 wide."""
+    return ResNet(34, last_stride)
+
+
+def resnet50(last_stride: Stride = 1) -> ResNet:
+    """ResNet-50, 2048 wide. The papers use it."""
+    return ResNet(50, last_stride)
+
+
+def resnet101(last_stride: Stride = 1) -> ResNet:
+    """ResNet-101, 2048 wide."""
+    return ResNet(101, last_stride)

@@ -1,0 +1,50 @@
+"""Starting weights for a backbone. Anything short of a full match is an error."""
+
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub
+
+from reidkit.errors import UsageError
+from reidkit.files import read_tensors
+from reidkit.models.encoder import Backbone
+
+Weights = Literal["imagenet", "none"] | Path
+
+
+def load_weights(backbone: Backbone, weights: Weights) -> None:
+    """Load ImageNet's, or a safetensors file in the backbone's usual naming, or a model that reidkit wrote."""
+    if weights == "none":
+        return
+    path = _download(backbone) if weights == "imagenet" else Path(weights)
+    tensors, description = read_tensors(path)
+    if description:
+        found = {key.removeprefix("backbone."): tensor for key, tensor in tensors.items()}
+    else:
+        found = {backbone.rename(key): tensor for key, tensor in tensors.items()}
+    wanted = {key: tensor for key, tensor in backbone.state_dict().items() if not key.endswith("num_batches_tracked")}
+    unmatched = [key for key in wanted if key not in found or found[key].shape != wanted[key].shape]
+    # A deeper network of the same family holds every tensor of a shallower one.
+    parts = {key.split(".")[0] for key in wanted}
+    unmatched += [key for key in found if key.split(".")[0] in parts and key not in backbone.state_dict()]
+    if unmatched:
+        raise UsageError(
+            f"{path} does not fit model.backbone: {len(unmatched)} tensors are missing, extra or of another shape, "
+            f"such as {unmatched[0]}."
+        )
+    backbone.load_state_dict({key: found[key] for key in wanted}, strict=False)
+
+
+def _download(backbone: Backbone) -> Path:
+    if backbone.imagenet is None:
+        raise UsageError("This backbone names no ImageNet weights. Set model.weights to a file, or to none.")
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(backbone.imagenet, "model.safetensors"), str):
+        return Path(cached)
+    try:
+        return Path(huggingface_hub.hf_hub_download(backbone.imagenet, "model.safetensors"))
+    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
+        raise UsageError(
+            f"Could not download the ImageNet weights ({type(error).__name__}). Fetch "
+            f"https://huggingface.co/{backbone.imagenet}/resolve/main/model.safetensors elsewhere, "
+            "and set model.weights to that file."
+        ) from None

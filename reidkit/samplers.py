@@ -1,0 +1,150 @@
+"""Samplers plan a whole epoch at once, as a (steps, batch) tensor of image indices. Negative labels sit out."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Annotated, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from reidkit.errors import UsageError
+from reidkit.options import Count, Kind
+
+logger = logging.getLogger(__name__)
+
+Several = Annotated[int, Field(ge=2)]
+
+
+class EpochSampler(Protocol):
+    def __call__(self, labels: Tensor, cameras: Tensor, steps: int, rng: np.random.Generator) -> Tensor: ...
+
+
+Sampler = Annotated[EpochSampler, Kind("sampler")]
+
+
+@dataclass(frozen=True)
+class CrossCameraSampler:
+    """For each label in turn, one anchor and then `instances - 1` of its images from other cameras."""
+
+    batch_size: Several = 64
+    instances: Count = 4
+    use_cameras: bool = True
+
+    def __call__(self, labels: Tensor, cameras: Tensor, steps: int, rng: np.random.Generator) -> Tensor:
+        groups = list(members_by_label(labels).values())
+        if not groups:
+            raise UsageError("No image has a label, so there is nothing to sample.")
+        chained = sum(self.instances if len(members) > 1 else 1 for members in groups) < self.batch_size
+        if chained:
+            logger.warning("%d clusters do not fill a batch of %d, so they repeat.", len(groups), self.batch_size)
+        places = cameras.cpu().numpy()
+        batches: list[list[int]] = []
+        batch: list[int] = []
+        while True:
+            for group in rng.permutation(len(groups)):
+                batch += self._draw(groups[group], places, rng)
+                while len(batch) >= self.batch_size:
+                    batches.append(batch[: self.batch_size])
+                    batch = batch[self.batch_size :]
+                    if len(batches) == steps:
+                        return torch.tensor(batches)
+            # A pass drops its incomplete last batch, unless passes must be chained to fill even one.
+            if not chained:
+                batch = []
+
+    def _draw(self, members: np.ndarray, cameras: np.ndarray, rng: np.random.Generator) -> list[int]:
+        anchor = members[rng.integers(len(members))]
+        if len(members) == 1:
+            return [int(anchor)]
+        pool = members[cameras[members] != cameras[anchor]]
+        if not self.use_cameras or len(pool) == 0:
+            pool = members[members != anchor]
+        return [int(anchor), *rng.choice(pool, self.instances - 1, replace=len(pool) < self.instances).tolist()]
+
+
+class Pairs(NamedTuple):
+    """Each is (steps, batch). Position i of a batch holds both images of one class slot."""
+
+    visible: Tensor
+    infrared: Tensor
+    labels: Tensor
+
+
+@dataclass(frozen=True)
+class PairedSampler:
+    """Batches of `classes` distinct classes, each with `instances` visible and as many infrared images."""
+
+    classes: Several = 4
+    instances: Count = 8
+
+    @property
+    def batch_size(self) -> int:
+        """For one spectrum."""
+        return self.classes * self.instances
+
+    def __call__(
+        self, visible: Tensor, infrared: Tensor, steps: int, rng: np.random.Generator, *, cycled: bool = True
+    ) -> Pairs:
+        """Draw the classes that both spectra have. Cycling uses up classes and images before any repeats."""
+        pools = members_by_label(visible), members_by_label(infrared)
+        slots = self._slots(sorted(pools[0].keys() & pools[1].keys()), steps, rng, cycled)
+        visible_images, infrared_images = (self._fill(slots, pool, rng, cycled) for pool in pools)
+        return Pairs(visible_images, infrared_images, self._labels(slots))
+
+    def unpaired(self, visible: Tensor, infrared_count: int, steps: int, rng: np.random.Generator) -> Pairs:
+        """Draw before infrared images have labels: they cycle through the slots whatever the class."""
+        pool = members_by_label(visible)
+        slots = self._slots(sorted(pool), steps, rng, cycled=True)
+        infrared = _cycle(np.arange(infrared_count), steps * self.batch_size, rng).reshape(steps, -1)
+        return Pairs(self._fill(slots, pool, rng, cycled=False), torch.from_numpy(infrared), self._labels(slots))
+
+    def _slots(self, labels: list[int], steps: int, rng: np.random.Generator, cycled: bool) -> np.ndarray:
+        if len(labels) < 2:
+            raise UsageError(
+                f"A batch needs at least 2 classes with images in both spectra, and there are {len(labels)}."
+            )
+        if len(labels) < self.classes:
+            logger.warning("%d classes do not fill a batch of %d classes, so they repeat.", len(labels), self.classes)
+            return np.stack([_cycle(np.array(labels), self.classes, rng) for _ in range(steps)])
+        if cycled:
+            return np.array(list(islice(self._cycled_slots(labels, rng), steps)))
+        return np.stack([rng.choice(labels, self.classes, replace=False) for _ in range(steps)])
+
+    def _cycled_slots(self, labels: list[int], rng: np.random.Generator) -> Iterator[list[int]]:
+        waiting: list[int] = []
+        while True:
+            batch, waiting = waiting[: self.classes], waiting[self.classes :]
+            if len(batch) < self.classes:
+                waiting = rng.permutation(labels).tolist()
+                # Classes already in this batch keep their place for a later one.
+                for label in [label for label in waiting if label not in batch][: self.classes - len(batch)]:
+                    waiting.remove(label)
+                    batch.append(label)
+            yield batch
+
+    def _fill(self, slots: np.ndarray, pool: dict[int, np.ndarray], rng: np.random.Generator, cycled: bool) -> Tensor:
+        images = np.empty((slots.size, self.instances), dtype=np.int64)
+        for label, places in members_by_label(torch.from_numpy(slots.ravel())).items():
+            count = len(places) * self.instances
+            drawn = _cycle(pool[label], count, rng) if cycled else rng.choice(pool[label], count)
+            images[places] = drawn.reshape(-1, self.instances)
+        return torch.from_numpy(images.reshape(len(slots), -1))
+
+    def _labels(self, slots: np.ndarray) -> Tensor:
+        return torch.from_numpy(slots.repeat(self.instances, axis=1))
+
+
+def members_by_label(labels: Tensor) -> dict[int, np.ndarray]:
+    values = labels.cpu().numpy()
+    order = np.argsort(values, kind="stable")
+    names, starts = np.unique(values[order], return_index=True)
+    return {int(name): members for name, members in zip(names, np.split(order, starts[1:]), strict=False) if name >= 0}
+
+
+def _cycle(pool: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Draws without replacement from a pool that refills when it is empty."""
+    return rng.permuted(np.tile(pool, (-(-count // len(pool)), 1)), axis=1).ravel()[:count]
