@@ -1,0 +1,3 @@
+data:
+  name: toy
+  size: [96, 48]

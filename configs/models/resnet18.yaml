@@ -1,0 +1,3 @@
+model:
+  backbone: resnet18
+  weights: imagenet

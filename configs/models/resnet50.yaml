@@ -1,0 +1,3 @@
+model:
+  backbone: resnet50
+  weights: imagenet

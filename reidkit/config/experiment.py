@@ -1,0 +1,164 @@
+"""The builder: a whole run's sections, resolved against the registry."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from yacs.config import CfgNode
+
+from reidkit.config.layers import Layer
+from reidkit.config.schema import DEFAULTS, Schema, check_keys, mappings, only, options_of, section
+from reidkit.config.sections import ArchitectureKeys, DataKeys, EvaluationKeys, Length, RunKeys, TrainKeys, WeightKeys
+from reidkit.crossmodal import Assigner, CrossModal, NoAssigner, TrueAssigner
+from reidkit.data import Dataset
+from reidkit.errors import UsageError
+from reidkit.evaluation import Evaluator
+from reidkit.labeling import GivenLabeler, Labeler
+from reidkit.models import Backbone
+from reidkit.models.weights import Weights
+from reidkit.registry import Factory, Registry
+from reidkit.runtime import Runtime
+from reidkit.training import Procedure, TrainedLabeler
+
+SECTIONS = ("data", "model", "labeler", "assigner", "method", "train", "evaluation")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The part of a config that evaluation needs."""
+
+    config: CfgNode
+    """Every key with its value, as config.yaml stores it."""
+    runtime: Runtime
+    read_data: Callable[[], Dataset]
+    evaluator: Evaluator
+
+
+@dataclass(frozen=True)
+class Experiment(Scoring):
+    backbone: Callable[[], Backbone]
+    backbone_description: dict[str, Any]
+    weights: Weights
+    labeler: TrainedLabeler | GivenLabeler | Labeler
+    labeler_procedure: Procedure
+    """The labeler itself if it has its own training, else the self-training around it."""
+    assigner: Assigner | TrueAssigner | NoAssigner
+    method: CrossModal
+
+
+def configure(layers: Sequence[Layer], registry: Registry) -> Experiment:
+    """Check every key, name and value, and build the components. No data is read."""
+    builder = _Builder(layers, registry)
+    scoring = builder.scoring()
+    model = builder.model()
+    method = builder.method()
+    labeler = builder.labeler(method)
+    builder.tree["assigner"], assigner = builder.schema.component(
+        "assigner", section(builder.layers, "assigner"), "assigner", method.assigner
+    )
+    _expect(assigner, "assigner", (TrueAssigner, NoAssigner), or_callable=True)
+    return Experiment(builder.config(), *scoring, *model, *labeler, assigner, method)
+
+
+def configure_scoring(layers: Sequence[Layer], registry: Registry) -> Scoring:
+    """The same for evaluation alone, which does not need the plugins that trained the model."""
+    builder = _Builder(layers, registry)
+    scoring = builder.scoring()
+    return Scoring(builder.config(), *scoring)
+
+
+class _Builder:
+    def __init__(self, layers: Sequence[Layer], registry: Registry) -> None:
+        self.layers = [layer._replace(rank=rank) for rank, layer in enumerate(layers, start=1)]
+        self.schema = Schema(registry)
+        self.tree: dict[str, Any] = {}
+        check_keys(self.layers, [*options_of(RunKeys), *SECTIONS], "")
+
+    def config(self) -> CfgNode:
+        order = [*options_of(RunKeys), *SECTIONS]
+        config = CfgNode({key: self.tree[key] for key in order if key in self.tree})
+        config.freeze()
+        return config
+
+    def scoring(self) -> tuple[Runtime, Callable[[], Dataset], Evaluator]:
+        tree, run = self.schema.instance(RunKeys, self.layers, "", SECTIONS)
+        self.tree |= tree
+        reader = self._component("dataset", "data", DataKeys, fallback="toy")
+        evaluator = self._component("evaluator", "evaluation", EvaluationKeys, getattr(reader, "evaluator", None))
+        return Runtime.select(run.device, run.precision), reader.read, evaluator
+
+    def model(self) -> tuple[Callable[[], Backbone], dict[str, Any], Weights]:
+        layers = self._section("model", "backbone")
+        component, kept = self.schema.choose("backbone", layers, "model", name_key="backbone", fallback="resnet50")
+        weights_tree, weights = self._keys(WeightKeys, layers, "model")
+        shared, _ = self._keys(ArchitectureKeys, layers, "model")
+        tree, arguments = self.schema.arguments(component.factory, kept, "model", ["backbone", *weights_tree, *shared])
+        self.tree["model"] = {"backbone": component.name, **weights_tree, **tree, **shared}
+        return partial(component.factory, **arguments), {"name": component.name, "options": tree}, weights.weights
+
+    def method(self) -> CrossModal:
+        component, kept = self.schema.choose("method", section(self.layers, "method"), "method")
+        tree, method = self.schema.instance(component.factory, self._with_shared(kept), "method", ["name"])
+        _expect(method, "method", CrossModal)
+        self.tree["method"] = {"name": component.name, **tree}
+        train, _ = self.schema.instance(TrainKeys, self._section("train"), "train")
+        self.tree["train"] = train | _length(train, method)
+        return method
+
+    def labeler(self, method: CrossModal) -> tuple[Any, Procedure]:
+        layers = self._section("labeler", "name")
+        component, kept = self.schema.choose("labeler", layers, "labeler")
+        length, _ = self._keys(Length, layers, "labeler")
+        factory, others = component.factory, ["name", *length]
+        if isinstance(factory, type) and issubclass(factory, TrainedLabeler):
+            tree, labeler = self.schema.instance(factory, self._with_shared(kept), "labeler", others)
+            procedure = labeler
+        else:
+            training = method.self_training
+            tree, labeler = self.schema.instance(factory, kept, "labeler", [*others, *options_of(type(training))])
+            _expect(labeler, "labeler", GivenLabeler, or_callable=True)
+            defaults = Layer(self.schema.describe_options(training), DEFAULTS)
+            training_tree, procedure = self._keys(type(training), self._with_shared([defaults, *kept]), "labeler")
+            tree |= training_tree
+        self.tree["labeler"] = {"name": component.name, **_length(length, procedure), **tree}
+        return labeler, procedure
+
+    def _section(self, key: str, name_key: str | None = None) -> list[Layer]:
+        return mappings(section(self.layers, key), key, name_key)
+
+    def _keys(self, keys: Factory, layers: Sequence[Layer], key: str) -> tuple[dict[str, Any], Any]:
+        return self.schema.instance(keys, only(layers, options_of(keys)), key)
+
+    def _component(self, kind: str, key: str, keys: Factory, fallback: str | None) -> Any:
+        layers = self._section(key, "name")
+        component, kept = self.schema.choose(kind, layers, key, fallback=fallback)
+        own, _ = self._keys(keys, layers, key)
+        tree, built = self.schema.instance(component.factory, kept, key, ["name", *own])
+        self.tree[key] = {"name": component.name, **tree, **own}
+        return built
+
+    def _with_shared(self, layers: Sequence[Layer]) -> list[Layer]:
+        """A stage's layers, with data.size and model.* just under the layer that set each of them."""
+        shared = [
+            last._replace(value={"size": last.value}) for last in _last_set(self._section("data", "name"), "size")
+        ]
+        for name in options_of(ArchitectureKeys):
+            for last in _last_set(self._section("model", "backbone"), name):
+                shared.append(last._replace(value={"model": {name: last.value}}))
+        return sorted([*shared, *layers], key=lambda layer: layer.rank)
+
+
+def _last_set(layers: Sequence[Layer], key: str) -> list[Layer]:
+    """The last word on a key, unless that is null."""
+    return [last for last in section(layers, key)[-1:] if last.value is not None]
+
+
+def _length(given: dict[str, Any], procedure: Procedure) -> dict[str, Any]:
+    return {key: getattr(procedure, key) if given[key] is None else given[key] for key in ("epochs", "steps")}
+
+
+def _expect(component: object, key: str, bases: type | tuple[type, ...], *, or_callable: bool = False) -> None:
+    if not isinstance(component, bases) and not (or_callable and callable(component)):
+        wanted = "callable" if or_callable else f"a subclass of {getattr(bases, '__name__', bases)}"
+        raise UsageError(f"{key}.name: {type(component).__name__} cannot be used, because it is not {wanted}.")

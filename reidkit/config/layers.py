@@ -1,0 +1,116 @@
+"""Config files and overrides as a list of layers, in which the later ones win."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from reidkit.errors import UsageError, suggest
+from reidkit.files import read_text
+
+MAX_BYTES = 2**18
+MAX_VALUES = 20_000
+MAX_FILES = 64
+NULLS = ("", "~", "null", "Null", "NULL")
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+RECIPES = _PACKAGE if (_PACKAGE / "projects").is_dir() else _PACKAGE.parent
+"""Holds projects/ and configs/: inside the package when installed, beside it in a checkout."""
+
+
+class Layer(NamedTuple):
+    value: Any
+    source: str
+    """Where it was written, for error messages."""
+    rank: float = 0
+
+
+class TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text, so that the declared type decides what `1e-4`, `007` or `no` means."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in NULLS else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is repeated", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse(text: str, source: str) -> Any:
+    try:
+        tree = yaml.load(text, TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{source} is not valid YAML: {error}") from None
+    # Aliases let a few lines stand for billions of values.
+    pending, count = [tree], 0
+    while pending:
+        if (count := count + 1) > MAX_VALUES:
+            raise UsageError(f"{source} expands to more than {MAX_VALUES:,} values.")
+        node = pending.pop()
+        pending += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return tree
+
+
+def locate(name: str | Path, folder: Path = Path()) -> Path:
+    """A config on disk, or else among the packaged recipes."""
+    for path in (folder / Path(name).expanduser(), RECIPES / name):
+        if path.is_file():
+            return path.resolve()
+    recipes = (path.relative_to(RECIPES).as_posix() for path in (RECIPES / "projects").glob("*/*.yaml"))
+    raise UsageError(f"There is no config file {folder / name}, and no such recipe. {suggest(str(name), recipes)}")
+
+
+def read_layers(name: str | Path) -> list[Layer]:
+    """A file's layers: those of each `_BASE_` in turn, then its own."""
+    layers: list[Layer] = []
+
+    def visit(path: Path, chain: tuple[Path, ...]) -> None:
+        if path in chain:
+            raise UsageError(f"_BASE_ goes in a circle: {' -> '.join(map(str, (*chain, path)))}")
+        if len(layers) + len(chain) >= MAX_FILES:
+            raise UsageError(f"{name} inherits from more than {MAX_FILES} files.")
+        tree = parse(read_text(path, limit=MAX_BYTES), str(path)) or {}
+        if not isinstance(tree, dict):
+            raise UsageError(f"{path} must be YAML with `key: value` lines.")
+        bases = tree.pop("_BASE_", None) or []
+        for base in bases if isinstance(bases, list) else [bases]:
+            visit(locate(str(base).replace("\\", "/"), path.parent), (*chain, path))
+        layers.append(Layer(_nest(list(tree.items()), str(path)), str(path)))
+
+    visit(locate(name), ())
+    return layers
+
+
+def read_overrides(words: Sequence[str]) -> Layer:
+    """`key=value` words, or `key value` pairs, as one layer. So only repeats of one key depend on their order."""
+    pairs, remaining = [], iter(words)
+    for word in remaining:
+        key, equals, text = word.partition("=")
+        value = text if equals else next(remaining, None)
+        if value is None:
+            raise UsageError(f"The override '{word}' has no value. Write {word}=VALUE.")
+        pairs.append((key, None if value in (*NULLS, "None") else value))
+    return Layer(_nest(pairs, "the command line"), "the command line")
+
+
+def _nest(pairs: Sequence[tuple[Any, Any]], source: str) -> dict[str, Any]:
+    """Turn dotted keys into sections."""
+    tree: dict[str, Any] = {}
+    sections: dict[str, list[tuple[str, Any]]] = {}
+    for key, value in pairs:
+        head, dot, rest = str(key).partition(".")
+        if dot or isinstance(value, dict):
+            sections.setdefault(head, []).extend([(rest, value)] if dot else value.items())
+            tree.setdefault(head, None)
+        else:
+            tree[head] = value
+    for head, inner in sections.items():
+        section = _nest(inner, source)
+        # `sampler=x sampler.instances=2` is short for `sampler.name=x sampler.instances=2`.
+        tree[head] = section if tree[head] is None else {"name": tree[head], **section}
+    return tree

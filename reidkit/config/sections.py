@@ -1,0 +1,61 @@
+"""The keys that belong to a run, not to a component. They survive a change of component."""
+
+from dataclasses import dataclass, fields, make_dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from reidkit.models import Architecture
+from reidkit.models.weights import Weights
+from reidkit.options import Count, Natural, Size
+from reidkit.runtime import Precision
+
+
+@dataclass(frozen=True)
+class RunKeys:
+    format: Literal[1] = 1
+    device: str = "auto"
+    precision: Precision = "auto"
+    seed: Natural = 0
+
+
+@dataclass(frozen=True)
+class DataKeys:
+    size: Size | None = None
+    """For every stage. By default each has its own."""
+
+
+@dataclass(frozen=True)
+class WeightKeys:
+    weights: Weights = "imagenet"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.weights, Path) and not self.weights.is_file():
+            raise ValueError(f"weights must be imagenet, none or a safetensors file. There is no {self.weights}.")
+
+
+ArchitectureKeys: Any = make_dataclass(
+    "ArchitectureKeys",
+    [(field.name, field.type | None, None) for field in fields(Architecture)],  # type: ignore[operator]
+)
+"""Architecture options for every stage. By default each has its own."""
+
+
+@dataclass(frozen=True)
+class Length:
+    """By default, the procedure's own."""
+
+    epochs: Natural | None = None
+    steps: Count | None = None
+
+
+@dataclass(frozen=True)
+class TrainKeys(Length):
+    evaluate_every: Natural = 1
+    """Epochs between test scores in the log, 0 for none. They are for reading only, and choose nothing."""
+    compile: Literal["auto"] | bool = "auto"
+    cuda_graph: bool = True
+
+
+@dataclass(frozen=True)
+class EvaluationKeys:
+    rerank: bool = False

@@ -1,0 +1,46 @@
+"""Labelers that read their labels, and look at no features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from reidkit.data import Dataset, Modality
+from reidkit.errors import UsageError
+from reidkit.labeling.table import read_labels
+
+
+class GivenLabeler:
+    def read(self, dataset: Dataset, modality: Modality) -> Tensor:
+        """One integer for each training image of the spectrum."""
+        raise NotImplementedError
+
+
+class TrueLabeler(GivenLabeler):
+    """The data set's own identities: the semi-supervised and supervised settings."""
+
+    def read(self, dataset: Dataset, modality: Modality) -> Tensor:
+        return torch.tensor([record.identity for record in dataset.training(modality)])
+
+
+@dataclass(frozen=True)
+class FileLabeler(GivenLabeler):
+    """Labels from a CSV file with the columns path and label, such as a run's labels.csv."""
+
+    path: Path
+
+    def read(self, dataset: Dataset, modality: Modality) -> Tensor:
+        labels = read_labels(self.path)
+        wanted = [record.path for record in dataset.training(modality)]
+        self._refuse(sorted(labels.keys() - {record.path for record in dataset.train}), "are not training images")
+        self._refuse([path for path in wanted if path not in labels], "of the training set have no row")
+        return torch.tensor([labels[path] for path in wanted])
+
+    def _refuse(self, paths: Sequence[str], problem: str) -> None:
+        if paths:
+            raise UsageError(
+                f"{self.path}: {len(paths)} images {problem}, such as {paths[0]}. Labels belong to the data set and "
+                "trial that they were made for. To leave an image out, give it the label -1."
+            )

@@ -1,0 +1,6 @@
+"""Whole runs, from a config to a run folder. Only this package holds both a method and the true identities."""
+
+from reidkit.runs.evaluating import evaluate_run
+from reidkit.runs.pipeline import train
+
+__all__ = ["evaluate_run", "train"]

@@ -1,0 +1,85 @@
+"""Watching training: label diagnostics, test scores and the log. Nothing here feeds back."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from reidkit.data import Dataset, Modality
+from reidkit.evaluation import label_quality
+from reidkit.files import FORMAT, write_text
+from reidkit.labeling import TrueLabeler
+from reidkit.labels import cluster_count, commonest
+from reidkit.models import Encoder
+from reidkit.runs.folder import RunFolder
+from reidkit.training import Method
+from reidkit.training.checkpoint import Checkpoint, Position
+
+logger = logging.getLogger(__name__)
+
+ANNOUNCED = {
+    "loss": "loss {:.3f}",
+    "visible/clusters": "visible: {} clusters",
+    "visible/left_out": "{} left out",
+    "visible/r_plq": "R_plq {:.3f}",
+    "infrared/clusters": "infrared: {} clusters",
+    "infrared/left_out": "{} left out",
+    "infrared/accuracy": "{:.1%} right",
+    "test/rank1": "Rank-1 {:.1%}",
+    "test/mAP": "mAP {:.1%}",
+    "seconds": "{:.0f} s",
+}
+
+
+@dataclass(frozen=True)
+class Monitor:
+    folder: RunFolder
+    dataset: Dataset
+    fingerprint: str
+    logs: dict[str, list[dict[str, Any]]]
+    """Each stage's entries, shared by all the monitors of one run."""
+    linked: bool = False
+    """Whether infrared labels name visible classes."""
+    score: Callable[[Encoder], list[dict[str, Any]]] | None = None
+    score_every: int = 0
+
+    def checkpoint(self, stage: str) -> Checkpoint:
+        return Checkpoint(self.folder.checkpoints / f"{stage}.safetensors", self.fingerprint)
+
+    def inspect(self, method: Method, epoch: int | None) -> dict[str, float]:
+        entry = diagnose(self.dataset, method.labels(), self.linked)
+        if self.score and self.score_every and epoch is not None and (epoch + 1) % self.score_every == 0:
+            first = self.score(method.encoder)[0]
+            entry |= {f"test/{key}": first[key] for key in ("rank1", "mAP", "mINP")}
+        return entry
+
+    def record(self, stage: str, position: Position, *, announce: bool) -> None:
+        self.logs[stage] = position.log
+        entries = ({"format": FORMAT, "stage": name, **entry} for name, log in self.logs.items() for entry in log)
+        write_text(self.folder.metrics, "".join(json.dumps(entry) + "\n" for entry in entries))
+        if not announce:
+            logger.info("%s: restored after %d epochs", stage, position.epochs)
+            return
+        entry = position.log[-1]
+        figures = ", ".join(text.format(entry[key]) for key, text in ANNOUNCED.items() if key in entry)
+        logger.info("%s %s | %s", stage, f"epoch {entry['epoch']}" if "epoch" in entry else "final", figures)
+
+
+def diagnose(dataset: Dataset, labels: Mapping[Modality, Tensor], linked: bool) -> dict[str, float]:
+    """Counts of the labels, and how well they agree with the true identities."""
+    entry: dict[str, float] = {}
+    truths = {modality: TrueLabeler().read(dataset, modality) for modality in labels}
+    for modality, values in labels.items():
+        counts = {"clusters": len(values[values >= 0].unique()), "left_out": int((values < 0).sum())}
+        figures = counts | label_quality(truths[modality], values)._asdict()
+        entry |= {f"{modality}/{name}": figure for name, figure in figures.items()}
+    if linked:
+        visible, infrared = labels["visible"].cpu(), labels["infrared"].cpu()
+        # A class stands for the person who has most images in it.
+        people = commonest(truths["visible"], visible, cluster_count(visible))
+        entry["infrared/accuracy"] = float(((infrared >= 0) & (people[infrared] == truths["infrared"])).double().mean())
+        entry["infrared/empty_classes"] = len(people) - entry["infrared/clusters"]
+    return entry

@@ -1,0 +1,34 @@
+"""Scoring encoders on a data set's test split."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reidkit.config import Scoring
+from reidkit.data import MODALITIES, Dataset, ImageSet, Preprocessing, Record
+from reidkit.inference import embed
+from reidkit.models import Encoder
+
+
+class Scorer:
+    """Holds only the images that some search uses: for SYSU-MM01's single-shot trials, about 60% of them."""
+
+    def __init__(self, scoring: Scoring, dataset: Dataset, preprocessing: Preprocessing) -> None:
+        self.searches, self.reranked = scoring.evaluator(dataset), scoring.config.evaluation.rerank
+        lists = [records for search in self.searches for records in (search.queries, *search.galleries)]
+        used = {record for records in lists for record in records}
+        spectra = [sorted(record for record in used if record.modality == modality) for modality in MODALITIES]
+        device = scoring.runtime.device
+        self.images = [ImageSet.load(dataset.root, records, preprocessing, device) for records in spectra if records]
+        self.rows = {record: row for row, record in enumerate(record for records in spectra for record in records)}
+
+    def score(self, encoder: Encoder, mirror: bool) -> list[dict[str, Any]]:
+        features = torch.cat([embed(encoder, images, mirror=mirror) for images in self.images])
+
+        def features_of(records: Sequence[Record]) -> Tensor:
+            return features[[self.rows[record] for record in records]]
+
+        definition = {"feature": "unit embedding after the neck, by cosine", "mirror": mirror}
+        return [search.score(features_of, self.reranked) | definition for search in self.searches]

@@ -1,0 +1,19 @@
+"""The one training loop, and what a method or a labeler with its own training is made of."""
+
+from reidkit.training.method import Batch, Draw, Method, Output, Part, Plan
+from reidkit.training.optimizer import Adam
+from reidkit.training.procedure import Procedure, TrainedLabeler
+from reidkit.training.stage import Stage
+
+__all__ = [
+    "Adam",
+    "Batch",
+    "Draw",
+    "Method",
+    "Output",
+    "Part",
+    "Plan",
+    "Procedure",
+    "Stage",
+    "TrainedLabeler",
+]

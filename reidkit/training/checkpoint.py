@@ -1,0 +1,47 @@
+"""A stage's state on disk."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reidkit.errors import UsageError
+from reidkit.files import read_tensors, write_tensors
+
+
+@dataclass
+class Position:
+    """How far a stage has come."""
+
+    epochs: int = 0
+    finished: bool = False
+    log: list[dict[str, Any]] = field(default_factory=list)
+    """Kept with the weights, so that the log can neither run ahead of them nor repeat an epoch."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    fingerprint: str
+    """Of the data that the stage trains on."""
+
+    def save(self, state: Mapping[str, Tensor], position: Position) -> None:
+        write_tensors(self.path, state, {"data": self.fingerprint, "position": asdict(position)})
+
+    @torch.no_grad()
+    def restore(self, state: Mapping[str, Tensor]) -> Position | None:
+        """Copy the stored values into `state`, if there are any."""
+        if not self.path.exists():
+            return None
+        stored, description = read_tensors(self.path)
+        if description.get("data") != self.fingerprint:
+            raise UsageError(f"The data set has changed since {self.path} was written, so the run cannot resume.")
+        shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (state, stored)]
+        if differing := shapes[0] ^ shapes[1]:
+            raise UsageError(f"{self.path} does not fit this stage: it differs in {min(differing)[0]}.")
+        for name, tensor in state.items():
+            tensor.copy_(stored[name])
+        return Position(**description["position"])

@@ -1,0 +1,119 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from reidkit.errors import UsageError
+from reidkit.progress import progress
+from reidkit.runtime import Runtime
+from reidkit.training.checkpoint import Checkpoint, Position
+from reidkit.training.graphs import replayable
+from reidkit.training.method import Batch, Method, Plan
+from reidkit.training.optimizer import Adam, ScheduledAdam
+from reidkit.training.step import Step, worth_compiling
+
+CHECK_EVERY = 50
+"""Steps between looks at the losses. Each look makes the host wait for the device."""
+
+
+class Observer(Protocol):
+    """Whatever watches a stage. It may know true identities, so nothing flows from it back into training."""
+
+    def checkpoint(self, stage: str) -> Checkpoint: ...
+    def inspect(self, method: Method, epoch: int | None) -> dict[str, float]: ...
+    def record(self, stage: str, position: Position, *, announce: bool) -> None: ...
+
+
+@dataclass(frozen=True)
+class Loop:
+    runtime: Runtime
+    observer: Observer
+    seed: int = 0
+    compile: Literal["auto"] | bool = "auto"
+    cuda_graph: bool = True
+
+    def fit(self, stage: str, method: Method, adam: Adam, epochs: int, steps: int) -> None:
+        """Train `method`, from the stage's checkpoint if there is one."""
+        method.to(self.runtime.device).train()
+        optimizer = ScheduledAdam(adam, method, self.runtime.device)
+        state = {f"method.{name}": tensor for name, tensor in method.state_dict().items()}
+        state |= {f"adam.{name}": tensor for name, tensor in optimizer.state().items()}
+        checkpoint = self.observer.checkpoint(stage)
+        if position := checkpoint.restore(state):
+            self.observer.record(stage, position, announce=False)
+        else:
+            position = Position()
+            self.runtime.reseed(self.seed, stage, "start")
+            method.start()
+        if position.epochs > epochs:
+            raise UsageError(f"The stage '{stage}' has already trained for {position.epochs} epochs, not {epochs}.")
+        if position.finished and position.epochs < epochs:
+            position = Position(position.epochs, log=position.log[:-1])
+
+        def complete(entry: dict[str, float]) -> None:
+            position.log.append(entry)
+            checkpoint.save(state, position)
+            self.observer.record(stage, position, announce=True)
+
+        step, run = None, None
+        with progress(stage, epochs * steps, position.epochs * steps) as advance:
+            for epoch in range(position.epochs, epochs):
+                began = time.perf_counter()
+                plan = method.plan(epoch, steps, self.runtime.reseed(self.seed, stage, epoch))
+                optimizer.begin_epoch(epoch)
+                if step is None or run is None:
+                    images = (epochs - epoch) * sum(draw.indices.numel() for draw in plan.values())
+                    step = Step(method, optimizer, compiled=self._compiles(images))
+                    run = self.replayable(step)
+                means = _run_epoch(plan, step, run, advance, f"stage '{stage}', epoch {epoch}")
+                if not torch.stack([value.isfinite().all() for value in method.parameters()]).all():
+                    raise _diverged("A weight", f"the end of stage '{stage}', epoch {epoch}")
+                entry = {"epoch": epoch, "lr": adam.rate(epoch), **means, **self.observer.inspect(method, epoch)}
+                position.epochs = epoch + 1
+                complete(entry | {"seconds": time.perf_counter() - began})
+
+        if not position.finished:
+            self.runtime.reseed(self.seed, stage, "finish")
+            method.finish()
+            position.finished = True
+            complete(self.observer.inspect(method, None))
+        # What follows must not depend on whether this stage was trained or restored.
+        self.runtime.reseed(self.seed, stage, "after")
+
+    def replayable(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return replayable(function, self.runtime.device) if self.cuda_graph else function
+
+    def _compiles(self, images: int) -> bool:
+        return worth_compiling(self.runtime.device, images) if self.compile == "auto" else self.compile
+
+
+def _run_epoch(
+    plan: Plan, step: Step, run: Callable[[Batch], Tensor], advance: Callable[[int], None], where: str
+) -> dict[str, float]:
+    """The epoch's mean of each value that the step returns."""
+    values: list[Tensor] = []
+
+    def check() -> Tensor:
+        table = torch.stack(values).cpu()
+        for index, term in (~table.isfinite()).nonzero()[:1].tolist():
+            raise _diverged(step.names[term], f"{where}, step {index}")
+        return table
+
+    for parts in zip(*(draw.parts() for draw in plan.values()), strict=True):
+        values.append(run(dict(zip(plan, parts, strict=True))))
+        advance(1)
+        if len(values) % CHECK_EVERY == 0:
+            check()
+    return dict(zip(step.names, check().mean(dim=0).tolist(), strict=True))
+
+
+def _diverged(what: str, where: str) -> UsageError:
+    return UsageError(
+        f"{what} became NaN or infinite at {where}. Any earlier epoch's checkpoint is kept. "
+        "Lower the stage's optimizer.lr."
+    )

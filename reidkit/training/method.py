@@ -1,0 +1,87 @@
+"""What the loop asks of a method."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reidkit.augmentation import View
+from reidkit.data import ImageSet, Modality
+from reidkit.models import Encoder
+
+
+class Part(NamedTuple):
+    """One named part of a batch, on the device."""
+
+    images: Tensor
+    indices: Tensor
+    labels: Tensor
+
+
+Batch = Mapping[str, Part]
+
+
+class Draw(NamedTuple):
+    """One part of every batch of an epoch. `indices` and `labels` are (steps, batch)."""
+
+    images: ImageSet
+    view: View
+    indices: Tensor
+    labels: Tensor
+
+    def parts(self) -> Iterator[Part]:
+        device = self.images.device
+        # kornia's modules draw on the device that they were moved to, and remember their last draw.
+        augment = nn.Sequential(*(copy.deepcopy(step).to(device) for step in self.view))
+        batches = self.images.batches(self.indices, self.indices.shape[1])
+        for images, indices, labels in zip(batches, self.indices.to(device), self.labels.to(device), strict=True):
+            yield Part(augment(images).contiguous(memory_format=torch.channels_last), indices, labels)
+
+
+Plan = Mapping[str, Draw]
+
+
+class Output(NamedTuple):
+    losses: Mapping[str, Tensor]
+    """Unweighted, under the names of the method's weights."""
+    features: Mapping[str, Tensor] = {}
+    """Whatever `update` needs."""
+    statistics: Mapping[str, Tensor] = {}
+    """Scalars to log."""
+
+
+class Method(nn.Module):
+    """One stage's networks and all of its state, so that `state_dict()` is a whole checkpoint.
+
+    `forward` and `update` may be recorded once and replayed. They keep fixed shapes, read no value back to the
+    host, and take all that varies from buffers. Buffers are refilled in place, never replaced.
+    """
+
+    def __init__(self, encoder: Encoder, loss_weights: Mapping[str, float]) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.loss_names = tuple(loss_weights)
+        self.loss_weights = nn.Buffer(torch.tensor(list(loss_weights.values()), dtype=torch.float32))
+
+    def start(self) -> None:
+        """Prepare before the first epoch. A resumed run skips this."""
+
+    def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
+        """Relabel, and draw the epoch's batches."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> Output:
+        raise NotImplementedError
+
+    def update(self, batch: Batch, output: Output) -> None:
+        """Write memories and teachers, after the optimiser's step and without gradients."""
+
+    def finish(self) -> None:
+        """Make the final labels, after the last epoch."""
+
+    def labels(self) -> Mapping[Modality, Tensor]:
+        """The current label of each training image, -1 for none."""
+        raise NotImplementedError

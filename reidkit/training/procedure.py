@@ -1,0 +1,42 @@
+"""The options of a training procedure. A subclass overrides the defaults with its paper's, and adds its own."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from reidkit.data import Modality, Preprocessing
+from reidkit.data.decoding import Interpolation
+from reidkit.models import Architecture
+from reidkit.options import Size
+from reidkit.training.method import Method
+from reidkit.training.optimizer import Adam
+
+if TYPE_CHECKING:
+    from reidkit.training.stage import Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Procedure:
+    size: Size = (256, 128)
+    interpolation: Interpolation = "bicubic"
+    mirror: bool = False
+    """Whether an embedding is the mean of an image's and its reflection's."""
+    model: Architecture = Architecture()
+    optimizer: Adam = Adam()
+
+    # The config keeps a stage's length outside its procedure, so that it survives a change of name.
+    epochs: ClassVar[int] = 50
+    steps: ClassVar[int | None] = 200
+    """Per epoch. None leaves it to the procedure, which passes the number to `Stage.fit`."""
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.size, self.interpolation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedLabeler(Procedure):
+    """A labeler that is a training procedure of its own."""
+
+    def train(self, stage: "Stage", modality: Modality) -> Method:
+        """Fit one or more methods on one spectrum, and return the one that holds the final labels."""
+        raise NotImplementedError
