@@ -1,0 +1,18 @@
+"""Prediction alignment between the spectra."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def prediction_alignment(visible: Tensor, infrared: Tensor) -> tuple[Tensor, Tensor]:
+    """The paper's L_vr and L_rv, from each spectrum's identity logits. Gradients flow through every argument."""
+    return _divergence(visible, _mix(visible, infrared)), _divergence(_mix(infrared, visible), _mix(infrared, infrared))
+
+
+def _mix(queries: Tensor, values: Tensor) -> Tensor:
+    return (F.normalize(queries, dim=1) @ F.normalize(values, dim=1).T).softmax(dim=1) @ values
+
+
+def _divergence(first: Tensor, second: Tensor) -> Tensor:
+    log_p, log_q = first.log_softmax(dim=1), second.log_softmax(dim=1)
+    return (log_p.exp() * (log_p - log_q)).sum(dim=1).mean()
