@@ -2,18 +2,21 @@
 _BASE_: [../../configs/datasets/toy.yaml, ../../configs/models/resnet18.yaml]
 labeler:
   name: spcl
-  epochs: 3
-  steps: 60
-  k1: 16
+  epochs: 4
+  steps: 40
+  # People have 16 small images each, so neighbourhoods are narrower and augmentation is milder than the paper's.
+  k1: 12
   eps: 0.5
+  model: {bn_group_size: 0}
+  view: [flip, {name: pad_crop, padding: 4}, normalize]
 method:
   name: otla
   # In the released order the first epoch trains on random infrared labels, and a run this short never recovers.
   order: assign_first
   sampler: {classes: 8, instances: 2}
-  optimizer: {warmup_epochs: 4, milestones: [13]}
+  optimizer: {warmup_epochs: 4, milestones: [16]}
   modality_classifier: {reversal_rate: 5}
 train:
-  epochs: 16
-  steps: 25
+  epochs: 20
+  steps: 30
   evaluate_every: 0

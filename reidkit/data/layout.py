@@ -56,7 +56,7 @@ def read_path_list(path: Path, root: Path) -> list[tuple[str, int]]:
     for number, line in enumerate(read_text(path).splitlines(), start=1):
         if not line.strip():
             continue
-        match = re.fullmatch(r"(.+?)\s+(-?\d+)", line.strip())
+        match = re.fullmatch(r"(.+?)\s+(\d+)", line.strip())
         if not match:
             raise UsageError(f"{path}, line {number}: expected '<path> <label>', found '{line:.80}'.")
         image = clean_path(match[1])

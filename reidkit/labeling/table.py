@@ -2,8 +2,8 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Mapping
-from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
 from torch import Tensor
@@ -30,19 +30,17 @@ def write_labels(path: Path, dataset: Dataset, labels: Mapping[Modality, Tensor]
 
 
 def read_labels(path: Path) -> dict[str, int]:
-    """Each image's label. Labels may be numbers or names; a blank or negative one becomes -1."""
-    numbers: dict[Decimal | str, int] = {}
+    """Each image's label. A blank or negative one becomes -1."""
     labels: dict[str, int] = {}
     for line, row in _rows(path):
-        if row.get("format"):
-            check_format(_parse(row["format"]), path)
+        where = f"{path}, line {line}"
         if not row["path"]:
-            raise UsageError(f"{path}, line {line}: the row has no path.")
-        image, name = clean_path(row["path"]), _parse(row["label"])
-        left_out = name < 0 if isinstance(name, Decimal) else not name
-        label = -1 if left_out else numbers.setdefault(name, len(numbers))
+            raise UsageError(f"{where}: the row has no path.")
+        image, label = clean_path(row["path"]), max(-1, _whole_number(row["label"] or "-1", f"{where}: the label"))
         if labels.setdefault(image, label) != label:
-            raise UsageError(f"{path}, line {line}: {image} is listed again, with another label.")
+            raise UsageError(f"{where}: {image} is listed again, with another label.")
+        if row.get("format"):
+            check_format(_whole_number(row["format"], f"{where}: the format"), where)
     return labels
 
 
@@ -69,12 +67,9 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     raise UsageError(f"{path} has no header row with the columns 'path' and 'label'.")
 
 
-def _parse(label: str) -> Decimal | str:
-    """A number in any of a spreadsheet's spellings, so that 7, 07, 7.0 and 7,0 are one label. Else the text."""
-    try:
-        number = Decimal(label.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except InvalidOperation:
-        return label
-    if number.is_nan():
-        return ""
-    return number.to_integral_value() if number == number.to_integral_value() else number
+def _whole_number(text: str, what: str) -> int:
+    # A spreadsheet may add decimal zeros. Three of them could be a thousand, so they are refused.
+    match = re.fullmatch(r"([+-]?\d{1,18})([.,]00?)?", text.replace("\N{MINUS SIGN}", "-"))
+    if not match:
+        raise UsageError(f"{what} '{text:.40}' is not a plain whole number.")
+    return int(match[1])

@@ -1,0 +1,113 @@
+"""What several test files share."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+
+from reidkit.models import Backbone
+
+REPOSITORY = Path(__file__).parents[1]
+GOLDEN = REPOSITORY / "tests" / "golden"
+
+QUICK = [
+    "model.weights=none",
+    "data.size=[32,16]",
+    "device=cpu",
+    "precision=fp32",
+    "labeler.epochs=2",
+    "labeler.steps=2",
+    "train.epochs=3",
+    "train.steps=2",
+    "evaluation.rerank=false",
+]
+CLUSTERING = ["labeler.k1=6", "labeler.k2=2", "labeler.min_samples=2", "labeler.eps=0.5"]
+"""Suits the tiny toy set, which has 8 visible and 4 infrared images of each person."""
+
+
+class TinyBackbone(Backbone):
+    widths = (8, 16, 24)
+
+    def __init__(self):
+        super().__init__()
+        blocks = [
+            nn.Sequential(nn.Conv2d(before, after, 3, 2, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU())
+            for before, after in zip((3, *self.widths), self.widths, strict=False)
+        ]
+        self.stem, self.first, self.second = blocks
+
+    def forward(self, stem_output):
+        first = self.first(stem_output)
+        return [first, self.second(first)]
+
+
+def golden(name):
+    """A reference file, with its arrays as tensors and its scalars as numbers."""
+    with np.load(GOLDEN / f"{name}.npz") as file:
+        return {
+            key: value.tolist() if value.ndim == 0 or value.dtype.kind == "U" else torch.from_numpy(value)
+            for key, value in file.items()
+        }
+
+
+def restricted(name):
+    """A file that may not be redistributed. The test skips without it."""
+    path = Path(os.environ.get("REIDKIT_TEST_DATA", REPOSITORY.parent / "shared")) / name
+    if not path.exists():
+        pytest.skip(f"needs {name} under REIDKIT_TEST_DATA")
+    return path
+
+
+def assert_near(actual, expected, tolerance=1e-5):
+    actual, expected = (
+        torch.as_tensor(np.asarray(each) if not torch.is_tensor(each) else each) for each in (actual, expected)
+    )
+    torch.testing.assert_close(actual.detach().cpu().double(), expected.detach().cpu().double(), atol=tolerance, rtol=0)
+
+
+def blobs(count, groups, width=16, noise=0.6):
+    return F.normalize(torch.randn(groups, width)[torch.randint(groups, (count,))] + noise * torch.randn(count, width))
+
+
+def weights(run):
+    return load_file(run / "model.safetensors")
+
+
+def same_weights(first, second):
+    first, second = weights(first), weights(second)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def results(run):
+    return json.loads((run / "results.json").read_text())
+
+
+def log(run, stage=None):
+    entries = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [entry for entry in entries if stage in (None, entry["stage"])]
+
+
+def write_regdb(root, toy_root):
+    """The tiny toy set in RegDB's layout. Trial 2 tests on people whom trial 1 trains on."""
+    (root / "idx").mkdir(parents=True)
+    for word, cameras in (("Visible", "1245"), ("Thermal", "36")):
+        lines = {}
+        for person in range(1, 13):
+            (root / word / str(person)).mkdir(parents=True)
+            lines[person] = []
+            for number, source in enumerate(sorted(toy_root.glob(f"cam[{cameras}]/{person:04d}/*.jpg"))):
+                name = f"{word}/{person}/male_front_{word[0].lower()}_{number:05d}_{person}.bmp"
+                Image.open(source).save(root / name)
+                lines[person].append(f"{name} {person - 1}\n")
+        for trial, people in ((1, list(range(1, 13))), (2, list(range(12, 0, -1)))):
+            for split, chosen in (("train", people[:8]), ("test", people[8:])):
+                text = "".join(line for person in chosen for line in lines[person])
+                (root / "idx" / f"{split}_{word.lower()}_{trial}.txt").write_text(text)
+    return root

@@ -1,0 +1,64 @@
+import kornia.augmentation as K
+import pytest
+import torch
+import torch.nn.functional as F
+from torchvision.transforms import v2
+
+from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, Erase, Flip, Grayscale, Normalize, PadCrop
+from support import assert_near
+
+
+def test_pad_crop_is_a_window_of_the_padded_image(device):
+    images, crop = torch.rand(200, 3, 8, 5, device=device), PadCrop(2).to(device)
+    params = crop.forward_parameters(images.shape)
+    corners = params["corner"].tolist()
+    windows = [F.pad(image, (2,) * 4)[:, y : y + 8, x : x + 5] for image, (y, x) in zip(images, corners, strict=True)]
+    assert torch.equal(crop(images, params=params), torch.stack(windows))
+    assert len({tuple(corner) for corner in corners}) == 25
+
+
+@pytest.mark.parametrize(("module", "expected"), [(Flip, v2.functional.horizontal_flip), (Grayscale, v2.Grayscale(3))])
+def test_each_image_is_changed_or_not_by_its_own_draw(module, expected):
+    images = torch.rand(400, 3, 4, 4)
+    output = module(p=0.3)(images)
+    changed = (output != images).flatten(1).any(dim=1)
+    assert changed.float().mean() == pytest.approx(0.3, abs=0.07)
+    assert_near(output[changed], expected(images[changed]), 2e-4)
+
+
+def test_normalize_matches_torchvision():
+    images = torch.rand(2, 3, 4, 4)
+    assert_near(Normalize()(images), v2.functional.normalize(images, IMAGENET_MEAN, IMAGENET_STD))
+
+
+def test_erase_fills_one_box_with_a_value_per_channel(device):
+    output = Erase(p=1, fill=(1, 2, 3)).to(device)(torch.zeros(300, 3, 64, 32, device=device)).cpu()
+    boxes = output[:, 0] == 1
+    assert torch.equal(output, boxes[:, None] * torch.tensor([1.0, 2, 3]).view(3, 1, 1))
+    heights, widths = boxes.any(dim=2).sum(dim=1), boxes.any(dim=1).sum(dim=1)
+    assert torch.equal(boxes.sum(dim=(1, 2)), heights * widths)
+    assert (heights * widths).min() >= 0.015 * 64 * 32 and (heights * widths).max() <= 0.42 * 64 * 32
+    assert heights.max() < 64 and widths.max() < 32
+    assert boxes[:, 0].any() and boxes[:, -1].any() and boxes[:, :, 0].any() and boxes[:, :, -1].any()
+
+
+def test_erase_with_a_log_aspect_covers_pixels_as_torchvision_does():
+    images = torch.ones(3000, 3, 24, 12)
+    ours = Erase(area=(0.02, 0.33), aspect=(0.3, 3.3), log_aspect=True, fill=(0, 0, 0))(images)
+    theirs = torch.stack([v2.RandomErasing()(image) for image in images])
+    assert_near(ours.mean(dim=0), theirs.mean(dim=0), 0.035)
+    assert_near(ours.mean(), theirs.mean(), 0.008)
+
+
+def test_a_box_that_never_fits_erases_nothing():
+    images = torch.rand(5, 3, 16, 8)
+    assert torch.equal(Erase(p=1, area=(1, 1))(images), images)
+
+
+def test_they_work_in_kornias_container_and_leave_the_input_alone():
+    images = torch.rand(6, 3, 16, 8)
+    before = images.clone()
+    chain = K.AugmentationSequential(Grayscale(), Flip(), PadCrop(2), Normalize(), Erase())
+    output = chain(images)
+    assert torch.equal(images, before)
+    assert torch.equal(chain(images, params=chain._params), output)

@@ -1,0 +1,115 @@
+"""What compiling and graph capture ask of a step, checked on a CPU, and the real thing where there is a GPU."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from reidkit.training import graphs, loop
+from reidkit.training.step import worth_compiling
+from support import CLUSTERING, assert_near, log, same_weights, weights
+
+LABELERS = ["spcl", "dbscan"]
+LONGER = [*CLUSTERING, "labeler.epochs=3", "labeler.steps=4", "train.steps=4", "labeler.optimizer.lr=0.01"]
+
+
+class RecordedGraph(TorchDispatchMode):
+    """A CUDA graph's rules on a CPU: the same kernels are run again on the same tensors, and no Python runs."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.calls, self.kernels = function, 0, []
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        varies = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(kernel.tags)
+        if kernel in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):
+            varies = any(index is not None and index.dtype == torch.bool for index in args[1])
+        assert not varies, f"{kernel} reads a value back to the host"
+        result = kernel(*args, **(kwargs or {}))
+        if kernel.namespace == "aten":
+            self.kernels.append((kernel, args, kwargs or {}, result))
+        return result
+
+    def __call__(self, inputs):
+        self.calls += 1
+        if self.calls == 1:
+            self.inputs = inputs
+            with self:
+                self.output = self.function(inputs)
+            return self.output
+        fresh = dict(zip(map(id, tree_leaves(self.inputs)), tree_leaves(inputs), strict=True))
+        with torch.no_grad():
+            for kernel, args, kwargs, result in self.kernels:
+                args, kwargs = tree_map(lambda value: fresh.get(id(value), value), (args, kwargs))
+                fresh.update(
+                    (id(old), new)
+                    for old, new in zip(tree_leaves(result), tree_leaves(kernel(*args, **kwargs)), strict=True)
+                    if torch.is_tensor(old)
+                )
+        return fresh[id(self.output)]
+
+
+def cluster_counts(run):
+    return {entry["visible/clusters"] for entry in log(run) if entry["stage"] != "train" and "epoch" in entry}
+
+
+@pytest.mark.parametrize("labeler", LABELERS)
+def test_each_stage_traces_once_as_one_graph_whatever_the_cluster_count(train, monkeypatch, labeler):
+    compile_, counters = torch.compile, []
+
+    def counted(function, **options):
+        counters.append(CompileCounter())
+        return compile_(function, **options, backend=counters[-1], fullgraph=True)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", counted)
+    run = train(f"labeler.name={labeler}", *LONGER, "train.compile=true")
+    assert len(cluster_counts(run)) > 1
+    assert [counter.frame_count for counter in counters] == [1, 1]
+
+
+@pytest.mark.parametrize("labeler", LABELERS)
+def test_a_step_recorded_once_trains_like_the_eager_one_across_epochs(train, monkeypatch, labeler):
+    options = [f"labeler.name={labeler}", *LONGER]
+    eager, recordings = train(*options, name="eager"), []
+    monkeypatch.setattr(
+        loop, "replayable", lambda function, _: recordings.append(RecordedGraph(function)) or recordings[-1]
+    )
+    replayed = train(*options, name="replayed")
+    assert len(cluster_counts(eager)) > 1
+    assert len(recordings) == 3 and min(recording.calls for recording in recordings) >= 12
+    assert [entry.get("loss") for entry in log(replayed)] == [entry.get("loss") for entry in log(eager)]
+    assert same_weights(eager, replayed)
+
+
+def test_short_runs_and_cpu_runs_do_not_wait_for_a_compiler(train, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: pytest.fail("compiled"))
+    train(*CLUSTERING)
+    assert not worth_compiling(torch.device("cpu"), 10**9)
+    assert not worth_compiling(torch.device("cuda"), 100_000)
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("labeler", LABELERS)
+def test_the_captured_step_agrees_with_the_eager_one_on_a_gpu(train, monkeypatch, labeler, compiled):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    # Compiled dropout draws differently, and a low rate keeps rounding from changing the labels.
+    options = [f"labeler.name={labeler}", *LONGER, "device=cuda", "method.modality_classifier.dropout=0"]
+    options.append("labeler.optimizer.lr=1e-4")
+    eager = train(*options, "train.cuda_graph=false", name="eager")
+    captured = train(*options, f"train.compile={compiled}", name="captured")
+    assert_near(*([entry.get("loss", 0) for entry in log(run)] for run in (captured, eager)), 0.02)
+    torch.testing.assert_close(weights(captured), weights(eager), atol=5e-3, rtol=1e-2)
+
+
+@needs_gpu
+def test_a_captured_function_runs_once_per_call():
+    total = torch.zeros(2, device="cuda")
+    add = graphs.replayable(lambda inputs: total.add_(inputs["x"]).sum(), total.device)
+    sums = [add({"x": torch.full((2,), float(n), device="cuda")}) for n in range(8)]
+    assert [float(each) for each in sums] == [n * (n + 1) for n in range(8)]

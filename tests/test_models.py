@@ -1,0 +1,105 @@
+import copy
+
+import huggingface_hub
+import pytest
+import torch
+import torchvision
+from safetensors.torch import load_file, save_file
+
+from reidkit import UsageError
+from reidkit.models import Architecture, Encoder, resnet18, resnet34, resnet50, statistics_kept
+from reidkit.models.pooling import Pooling
+from reidkit.models.weights import load_weights
+from support import TinyBackbone, assert_near
+
+
+def test_imagenet_weights_reproduce_torchvisions_network():
+    backbone, reference = resnet18(last_stride=2), torchvision.models.resnet18().eval()
+    try:
+        load_weights(backbone, "imagenet")
+    except UsageError as error:
+        if "Could not download" not in str(error):
+            raise
+        pytest.skip("needs huggingface.co")
+    reference.load_state_dict(load_file(huggingface_hub.try_to_load_from_cache(backbone.imagenet, "model.safetensors")))
+    reference.fc = torch.nn.Identity()
+    images = torch.randn(2, 3, 64, 32)
+    assert_near(Encoder(backbone).eval()(images).pooled, reference(images), 1e-4)
+
+
+def test_resnet50_has_the_papers_widths_and_stride():
+    backbone = resnet50()
+    stem = backbone.stem(torch.randn(1, 3, 288, 144))
+    maps = [stem, *backbone(stem)]
+    assert [each.shape[1] for each in maps] == list(backbone.widths) == [64, 256, 512, 1024, 2048]
+    assert maps[-1].shape[2:] == (18, 9)
+
+
+def test_weights_that_do_not_fit_are_an_error_in_both_directions(tmp_path):
+    for stored, backbone in (("resnet18", resnet34), ("resnet34", resnet18)):
+        save_file(torchvision.models.get_model(stored).state_dict(), tmp_path / "weights.safetensors")
+        with pytest.raises(UsageError, match=r"does not fit model\.backbone"):
+            load_weights(backbone(), tmp_path / "weights.safetensors")
+
+
+def test_a_failed_download_says_how_to_supply_a_file(monkeypatch):
+    def refuse(*args):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(UsageError, match=r"timm/resnet18\.tv_in1k.*model\.weights"):
+        load_weights(resnet18(), "imagenet")
+
+
+@pytest.mark.parametrize("count", [8, 10])
+def test_batch_norm_groups_equal_separate_devices(count):
+    grouped = Encoder(TinyBackbone(), Architecture(bn_group_size=4))
+    replicas = [copy.deepcopy(grouped) for _ in range(3)]
+    visible, infrared = torch.randn(count, 3, 16, 8), torch.randn(4, 3, 16, 8)
+    sizes = [3, 3, 2] if count == 8 else [4, 3, 3]
+    shares = list(zip(replicas, visible.split(sizes), infrared.split([2, 1, 1]), strict=True))
+    outputs = [replica(own, other).embedding.split([len(own), len(other)]) for replica, own, other in shares]
+    expected = torch.cat([output[0] for output in outputs] + [output[1] for output in outputs])
+    embedding, direction = grouped(visible, infrared).embedding, torch.randn(count + 4, 24)
+    assert_near(embedding, expected, 1e-4)
+
+    (embedding * direction).sum().backward()
+    (expected * direction).sum().backward()
+    torch.testing.assert_close(
+        grouped.backbone.stem[0].weight.grad,
+        sum(each.backbone.stem[0].weight.grad for each in replicas),
+        atol=1e-3,
+        rtol=1e-3,
+    )
+    for name, buffer in grouped.named_buffers():
+        assert_near(buffer, torch.stack([replica.get_buffer(name) for replica in replicas]).mean(dim=0))
+
+
+def test_statistics_kept_uses_batch_statistics_and_moves_no_average():
+    encoder, images = Encoder(TinyBackbone()), torch.randn(4, 3, 16, 8)
+    before = copy.deepcopy(encoder.state_dict())
+    with torch.no_grad(), statistics_kept(encoder):
+        assert_near(encoder(images).embedding.mean(dim=0), torch.zeros(24))
+    assert all(torch.equal(value, before[name]) for name, value in encoder.state_dict().items())
+
+
+def test_pooling_follows_its_formulas():
+    maps = torch.rand(2, 3, 4, 5)
+    gem = (maps**3).mean(dim=(2, 3)) ** (1 / 3)
+    expected = {
+        "average": maps.mean(dim=(2, 3)),
+        "max": maps.flatten(2).max(dim=2).values,
+        "gem": gem,
+        "learned_gem": gem,
+    }
+    for name, value in expected.items():
+        assert_near(Pooling(name)(maps), value)
+        assert len(list(Pooling(name).parameters())) == (name == "learned_gem")
+
+
+def test_bf16_stays_inside_the_backbone_and_the_necks_shift_is_frozen():
+    encoder = Encoder(TinyBackbone(), bf16=True)
+    features = encoder(torch.randn(4, 3, 16, 8), levels=True)
+    assert {each.dtype for each in (features.embedding, features.pooled, *features.levels)} == {torch.float32}
+    assert not encoder.neck.bias.requires_grad
