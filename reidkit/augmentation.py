@@ -1,5 +1,6 @@
 """Batched augmentations as kornia modules. Each image gets its own draw, and nothing is read back to the host."""
 
+import copy
 import math
 from typing import Annotated, Any
 
@@ -56,6 +57,56 @@ class PadCrop(K.AugmentationBase2D):
         padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, *(self.padding,) * 4))
         windows = padded.unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
         return windows[torch.arange(count, device=input.device), top, left].permute(0, 3, 1, 2)
+
+
+class Jitter(K.IntensityAugmentationBase2D):
+    """torchvision's colour jitter. Each image has its own factors, and a batch shares one order of the four steps."""
+
+    def __init__(
+        self,
+        brightness: Fraction = 0.5,
+        contrast: Fraction = 0.5,
+        saturation: Fraction = 0.5,
+        hue: Annotated[float, Field(ge=0, le=0.5)] = 0.5,
+    ) -> None:
+        super().__init__(p=1.0)
+        self.brightness, self.contrast, self.saturation, self.hue = brightness, contrast, saturation, hue
+
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Parameters:
+        draws = torch.empty(4, batch_shape[0], device=self.device).uniform_(-1, 1)
+        spreads = (self.brightness, self.contrast, self.saturation, self.hue)
+        # The order is drawn on the host, where reading it costs nothing.
+        return {"amounts": torch.stack(list(map(torch.mul, draws, spreads))), "order": torch.randperm(4, device="cpu")}
+
+    def apply_transform(self, input: Tensor, params: Parameters, flags: Any, transform: Any = None) -> Tensor:
+        brightness, contrast, saturation, hue = params["amounts"].to(input)[:, :, None, None, None]
+        steps = (
+            lambda images: images * (1 + brightness),
+            lambda images: images.lerp(luma(images).mean(dim=(2, 3), keepdim=True), -contrast),
+            lambda images: images.lerp(luma(images), -saturation),
+            lambda images: _turn_hue(images, hue),
+        )
+        for index in params["order"].tolist():
+            input = steps[index](input).clamp_(0, 1)
+        return input
+
+
+def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    value = red.maximum(green).maximum(blue)
+    chroma = value - red.minimum(green).minimum(blue)
+    scaled = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sector = torch.where(value == red, green - blue, scaled) / chroma.clamp(min=1e-12) + 6 * turns
+    phases = ((sector + offset) % 6 for offset in (5, 3, 1))
+    return torch.cat([value - chroma * phase.minimum(4 - phase).clamp_(0, 1) for phase in phases], dim=1)
+
+
+class Named(nn.Module):
+    """In a default view, stands for another plugin's augmentation. The config builder puts the real one in."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
 
 
 class Normalize(K.IntensityAugmentationBase2D):
@@ -123,3 +174,9 @@ View = Annotated[tuple[Annotated[nn.Module, Kind("augmentation")], ...], AfterVa
 """Augmentations in order, from images in 0 to 1 to the network's input."""
 
 STANDARD_VIEW: View = (Flip(), PadCrop(), Normalize(), Erase())
+TEST_VIEW: View = (Normalize(),)
+
+
+def pipeline(view: View, device: torch.device) -> nn.Module:
+    # Copies, since kornia's modules draw on the device that they were moved to, and remember their last draw.
+    return nn.Sequential(*(copy.deepcopy(step).to(device) for step in view))

@@ -55,6 +55,22 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("overrides", nargs="*", metavar="key=value", help="data.*, evaluation.*, device or precision")
     evaluate.set_defaults(run=_evaluate)
 
+    reproduce = commands.add_parser("reproduce", help="run a table of configs, and compare with its published figures")
+    reproduce.add_argument("table", metavar="TABLE.yaml", help="such as projects/asm/tables/ablation.yaml")
+    reproduce.add_argument("--root", action="append", default=[], metavar="NAME=DIR", help="a data set's folder")
+    reproduce.add_argument("--output", metavar="DIR", help="where the runs go (default: runs/PROJECT-TABLE)")
+    reproduce.add_argument("--row", action="append", default=[], metavar="NAME", help="run only this row")
+    reproduce.add_argument("--seed", action="append", default=[], type=int, help="in place of the table's seeds")
+    reproduce.add_argument("--trial", action="append", default=[], type=int, help="in place of the table's trials")
+    reproduce.add_argument("--format", choices=("text", "markdown", "latex"), default="text")
+    reproduce.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides for every row")
+    reproduce.set_defaults(run=_reproduce)
+
+    figures = commands.add_parser("figures", help="draw the papers' figures from runs, or from a reproduced table")
+    figures.add_argument("folders", nargs="+", type=Path, metavar="RUN", help="later runs are overlaid on the curves")
+    figures.add_argument("--output", type=Path, metavar="DIR", help="default: RUN/figures")
+    figures.set_defaults(run=_figures)
+
     plugins = commands.add_parser("plugins", help="list the components and their options")
     plugins.add_argument("kind", nargs="?", choices=KINDS, help="list only this kind")
     plugins.set_defaults(run=_plugins)
@@ -82,6 +98,25 @@ def _evaluate(args: argparse.Namespace) -> None:
 
     results = evaluate_run(args.folder, args.overrides)
     print(json.dumps(results, indent=2) if args.json else results_table(results))
+
+
+def _reproduce(args: argparse.Namespace) -> None:
+    from reidkit.runs import reproduce
+    from reidkit.tables import comparison_table
+
+    roots = {name: folder for name, _, folder in (word.partition("=") for word in args.root)}
+    if not all(roots.values()):
+        raise UsageError("--root takes NAME=DIR, as in --root sysu=data/SYSU-MM01.")
+    choices = {"rows": args.row, "seeds": args.seed, "trials": args.trial}
+    print(
+        comparison_table(reproduce(args.table, args.overrides, roots=roots, output=args.output, **choices), args.format)
+    )
+
+
+def _figures(args: argparse.Namespace) -> None:
+    from reidkit.figures import draw
+
+    print(*draw(args.folders, args.output), sep="\n")
 
 
 def _plugins(args: argparse.Namespace) -> None:

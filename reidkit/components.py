@@ -4,29 +4,43 @@ from typing import Any
 
 import reidkit
 from reidkit import augmentation, crossmodal, labeling, losses, models, samplers
+from reidkit.data.llcm import LLCM
 from reidkit.data.regdb import RegDB
 from reidkit.data.sysu import SysuMM01
 from reidkit.data.toy import Toy
-from reidkit.evaluation.protocols import RegdbEvaluator, SysuEvaluator
+from reidkit.data.visible import MSMT17, DukeMTMC, Market1501
+from reidkit.evaluation.protocols import LlcmEvaluator, MarketEvaluator, RegdbEvaluator, SysuEvaluator
+from reidkit.models.timm_backbone import TimmBackbone
 from reidkit.registry import Registry
 
 COMPONENTS: dict[str, dict[str, Any]] = {
-    "dataset": {"sysu": SysuMM01, "regdb": RegDB, "toy": Toy},
-    "evaluator": {"sysu": SysuEvaluator, "regdb": RegdbEvaluator},
+    "dataset": {
+        "sysu": SysuMM01,
+        "regdb": RegDB,
+        "llcm": LLCM,
+        "market": Market1501,
+        "msmt17": MSMT17,
+        "duke": DukeMTMC,
+        "toy": Toy,
+    },
+    "evaluator": {"sysu": SysuEvaluator, "regdb": RegdbEvaluator, "llcm": LlcmEvaluator, "market": MarketEvaluator},
     "backbone": {
         "resnet18": models.resnet18,
         "resnet34": models.resnet34,
         "resnet50": models.resnet50,
         "resnet101": models.resnet101,
+        "timm": TimmBackbone,
     },
     "labeler": {"dbscan": labeling.Dbscan, "file": labeling.FileLabeler, "truth": labeling.TrueLabeler},
     "assigner": {"none": crossmodal.NoAssigner, "truth": crossmodal.TrueAssigner},
+    "method": {"none": crossmodal.NoMethod},
     "loss": {"cross_entropy": losses.CrossEntropy, "triplet": losses.Triplet},
     "sampler": {"cross_camera": samplers.CrossCameraSampler},
     "augmentation": {
         "erase": augmentation.Erase,
         "flip": augmentation.Flip,
         "grayscale": augmentation.Grayscale,
+        "jitter": augmentation.Jitter,
         "normalize": augmentation.Normalize,
         "pad_crop": augmentation.PadCrop,
     },

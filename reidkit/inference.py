@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, Normalize
+from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, TEST_VIEW, View, pipeline
 from reidkit.data import MODALITIES, ImageSet, Modality, Preprocessing
 from reidkit.data.decoding import decode_batches
 from reidkit.data.images import to_unit_range
@@ -23,25 +23,31 @@ from reidkit.runtime import Runtime
 MODEL_FILE = "model.safetensors"
 
 
-def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False) -> Tensor:
-    """Unit rows for a whole set, in evaluation mode and with no augmentation."""
+def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: View = TEST_VIEW) -> Tensor:
+    """Unit rows for a whole set, in evaluation mode and by default with no augmentation."""
     batches = images.batches(torch.arange(len(images)), _batch_size(images.device))
-    return embed_batches(encoder, batches, images.modality, len(images), mirror=mirror)
+    return embed_batches(encoder, batches, images.modality, len(images), mirror=mirror, view=view)
 
 
 @torch.no_grad()
 def embed_batches(
-    encoder: Encoder, batches: Iterable[Tensor], modality: Modality, count: int, *, mirror: bool = False
+    encoder: Encoder,
+    batches: Iterable[Tensor],
+    modality: Modality,
+    count: int,
+    *,
+    mirror: bool = False,
+    view: View = TEST_VIEW,
 ) -> Tensor:
     """The same for batches of images from 0 to 1. With `mirror`, an image and its reflection are averaged."""
     device, was_training = next(encoder.parameters()).device, encoder.training
-    normalize, features, done = Normalize().to(device), torch.empty(count, encoder.width, device=device), 0
+    prepare, features, done = pipeline(view, device), torch.empty(count, encoder.width, device=device), 0
     encoder.eval()
     with progress("embedding", count) as advance:
         for batch in batches:
-            images = normalize(batch)
-            views = (images, images.flip(3)) if mirror else (images,)
-            embeddings = torch.stack([F.normalize(encoder(**{modality: view}).embedding, dim=1) for view in views])
+            images = prepare(batch)
+            sides = (images, images.flip(3)) if mirror else (images,)
+            embeddings = torch.stack([F.normalize(encoder(**{modality: side}).embedding, dim=1) for side in sides])
             features[done : done + len(batch)] = F.normalize(embeddings.sum(dim=0), dim=1)
             done += len(batch)
             advance(len(batch))
@@ -76,7 +82,7 @@ class Model:
             "std": IMAGENET_STD,
             "mirror": self.mirror,
         }
-        write_tensors(path, self.encoder.state_dict(), description)
+        write_tensors(path, self.encoder.target_state(), description)
 
     @classmethod
     def open(cls, path: Path, runtime: Runtime, registry: Registry | None = None) -> "Model":

@@ -47,6 +47,14 @@ def centroids(features: Tensor, labels: Tensor) -> Tensor:
     return F.normalize(sums[1:], dim=1)
 
 
+def least_typical(features: Tensor, labels: Tensor, centres: Tensor) -> Tensor:
+    """The member of each cluster that is least like its centre, the first on a tie."""
+    members = (labels >= 0).nonzero()[:, 0]
+    order = members[(features * centres[labels]).sum(dim=1)[members].argsort(stable=True)]
+    ranks = torch.arange(len(order), device=order.device)
+    return features[order[ranks.new_full((len(centres),), len(order)).scatter_reduce(0, labels[order], ranks, "amin")]]
+
+
 def commonest(values: Tensor, groups: Tensor, size: int) -> Tensor:
     """For each group in range(size), the value that most of its members hold: the lowest on a tie, -1 for none."""
     known = (values >= 0) & (groups >= 0)

@@ -46,7 +46,7 @@ class CrossCameraSampler:
         batch: list[int] = []
         while True:
             for group in rng.permutation(len(groups)):
-                batch += self._draw(groups[group], places, rng)
+                batch += self.draw(groups[group], places, rng)
                 while len(batch) >= self.batch_size:
                     batches.append(batch[: self.batch_size])
                     batch = batch[self.batch_size :]
@@ -56,14 +56,20 @@ class CrossCameraSampler:
             if not chained:
                 batch = []
 
-    def _draw(self, members: np.ndarray, cameras: np.ndarray, rng: np.random.Generator) -> list[int]:
-        anchor = members[rng.integers(len(members))]
+    def draw(self, members: np.ndarray, cameras: np.ndarray, rng: np.random.Generator) -> list[int]:
+        anchor = self.anchor(members, rng)
         if len(members) == 1:
             return [int(anchor)]
         pool = members[cameras[members] != cameras[anchor]]
-        if not self.use_cameras or len(pool) == 0:
+        if same_camera := not self.use_cameras or len(pool) == 0:
             pool = members[members != anchor]
-        return [int(anchor), *rng.choice(pool, self.instances - 1, replace=len(pool) < self.instances).tolist()]
+        return [int(anchor), *self.companions(pool, same_camera, rng).tolist()]
+
+    def anchor(self, members: np.ndarray, rng: np.random.Generator) -> int:
+        return members[rng.integers(len(members))]
+
+    def companions(self, pool: np.ndarray, same_camera: bool, rng: np.random.Generator) -> np.ndarray:
+        return rng.choice(pool, self.instances - 1, replace=len(pool) < self.instances)
 
 
 class Pairs(NamedTuple):

@@ -1,6 +1,8 @@
 """What the command line prints."""
 
 import inspect
+import re
+import statistics
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -24,9 +26,43 @@ def results_table(results: Mapping[str, Any]) -> str:
     ]
     table = tabulate(rows, ["model", "mode", "trials", *METRICS.values()], floatfmt=".1f")
     first = results["results"][0]
-    facts = [f"{key} {first[key]}" for key in ("protocol", "gallery", "trial") if key in first]
+    facts = [f"{key} {first[key]}" for key in ("protocol", "gallery", "trial", "version") if key in first]
     facts += [key for key in ("reranked", "mirror") if first.get(key)]
     return f"{table}\n\nPercent, from the last epoch. Data {results['data']['name']}, {', '.join(facts)}."
+
+
+def comparison_table(summary: Mapping[str, Any], style: str = "text") -> str:
+    """Our mean and sample deviation over each row's runs, with the published figure in brackets."""
+
+    def cell(row: Mapping[str, Any], mode: str, metric: str) -> str:
+        values = [100 * run["scores"][mode][metric] for run in row["runs"]]
+        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+        published = row["published"].get(mode, {}).get(metric)
+        return f"{statistics.mean(values):.1f}{spread}" + ("" if published is None else f" ({published:g})")
+
+    def text(value: str) -> str:
+        return re.sub(r"([\\|*_<>`\[\]])", r"\\\1", value) if style == "markdown" else value
+
+    columns = [(mode, metric) for mode in summary["modes"] for metric in summary["metrics"]]
+    rows = [
+        [
+            text(row["name"]),
+            str(len(row["runs"])),
+            *(cell(row, *column) for column in columns),
+            f"{statistics.mean(run['training_seconds'] for run in row['runs']) / 60:.1f}",
+        ]
+        for row in summary["rows"]
+    ]
+    header = ["", "runs", *(text(f"{mode} {METRICS[metric]}") for mode, metric in columns), "minutes"]
+    table = tabulate(
+        rows, header, {"text": "simple", "markdown": "github", "latex": "latex"}[style], disable_numparse=True
+    )
+    caption = f"{' '.join(summary['title'].split())}. Percent, from the last epoch. Published figures are in brackets."
+    if summary["overrides"]:
+        caption += f" Changed from the table: {' '.join(' '.join(summary['overrides']).split())}"
+    if style == "latex":
+        return f"% {caption}\n" + table.replace("±", r"$\pm$")
+    return f"{text(caption)}\n\n{table}"
 
 
 def labels_table(labels: Mapping[str, float]) -> str:

@@ -5,8 +5,11 @@ import torch
 import torch.nn.functional as F
 
 
-def jaccard(features, k1, k2, variant):
-    """The dense Jaccard distance, and the scaled distance that its weights use."""
+def jaccard(features, k1, k2, variant, visible=None):
+    """The dense Jaccard distance, and the scaled distance that its weights use.
+
+    Given the number of `visible` rows, it is BMIL's balanced distance.
+    """
     x = features.double().numpy()
     count = len(x)
     distance = np.maximum(2 - 2 * (x[:, None] * x).sum(axis=2), 0)
@@ -14,6 +17,14 @@ def jaccard(features, k1, k2, variant):
     length = k1 + 1 if variant == "classic" else k1
     half = min(round(k1 / 2) + 1, length)
     delta = distance / np.maximum(distance.max(axis=1, keepdims=True), 1e-12) if variant == "classic" else distance
+
+    def balanced(order, each):
+        kept = [j for j in order if j < visible][:each] + [j for j in order if j >= visible][:each]
+        return [j for j in order if j in kept]
+
+    averaged = [order[:k2] if visible is None else balanced(order, k2) for order in ranking]
+    if visible is not None:
+        ranking = [balanced(order, k1 // 2) for order in ranking]
 
     def mutual(i, n):
         return {j for j in ranking[i][:n] if i in ranking[j][:n]}
@@ -24,7 +35,7 @@ def jaccard(features, k1, k2, variant):
         accepted = [each for c in base if 3 * len((each := mutual(c, half)) & base) > 2 * len(each)]
         members = sorted(base.union(*accepted))
         weights[i, members] = np.exp(-delta[i, members]) / np.exp(-delta[i, members]).sum()
-    vectors = np.stack([weights[ranking[i][:k2]].mean(axis=0) for i in range(count)])
+    vectors = np.stack([weights[averaged[i]].mean(axis=0) for i in range(count)])
     overlap = np.minimum(vectors[:, None], vectors).sum(axis=2)
     return np.maximum(0, 1 - overlap / (2 - overlap)), delta
 

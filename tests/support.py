@@ -31,6 +31,38 @@ QUICK = [
 CLUSTERING = ["labeler.k1=6", "labeler.k2=2", "labeler.min_samples=2", "labeler.eps=0.5"]
 """Suits the tiny toy set, which has 8 visible and 4 infrared images of each person."""
 
+SMALL_BATCH = ["batch_size=8", "instances=2"]
+DUAL = [
+    "model.non_local=0",
+    *(f"method.{sampler}.{option}" for sampler in ("sampler", "infrared_sampler") for option in SMALL_BATCH),
+]
+"""Fits ADCA and its successors to the tiny backbone and the tiny toy set."""
+PAIRS = [(labeler, "otla") for labeler in ("spcl", "dbscan", "hcd", "mmt")]
+PAIRS += [("dbscan", method) for method in ("adca", "pgm", "asm", "bmil")]
+"""Labelers and methods, with each of either at least once."""
+SOURCE = ["source.name=toy", "source.scale=tiny", "source.seed=5"]
+
+
+def labeler_options(name, dual=False):
+    """A labeler in miniature. `dual` says that the method labels both spectra."""
+    options = [f"labeler.name={name}", *(f"labeler.sampler.{option}" for option in SMALL_BATCH)]
+    if name in ("dbscan", "truth") and dual:
+        options += [f"labeler.infrared_sampler.{option}" for option in SMALL_BATCH]
+    if name == "mmt":
+        options += [*SOURCE, "labeler.pretraining.epochs=2", "labeler.pretraining.steps=6"]
+    if name == "hcd":
+        options += [f"labeler.dynamics.{each}" for each in ("window=8", "attach_neighbours=3", "group_neighbours=3")]
+    return options if name == "truth" else [*options, *CLUSTERING]
+
+
+def combination(labeler, method, assigner=None):
+    """The overrides that train this combination in miniature."""
+    dual = method not in ("otla", "none")
+    options = [*labeler_options(labeler, dual), f"method.name={method}", *(DUAL if dual else [])]
+    if method == "bmil":
+        options += [each.replace("labeler.", "method.clustering.") for each in CLUSTERING]
+    return [*options, f"assigner.name={assigner}"] if assigner else options
+
 
 class TinyBackbone(Backbone):
     widths = (8, 16, 24)
@@ -74,6 +106,14 @@ def assert_near(actual, expected, tolerance=1e-5):
 
 def blobs(count, groups, width=16, noise=0.6):
     return F.normalize(torch.randn(groups, width)[torch.randint(groups, (count,))] + noise * torch.randn(count, width))
+
+
+def dense(graph):
+    matrix = 1 - torch.eye(graph.size, dtype=graph.distances.dtype)
+    matrix[graph.first.cpu(), graph.second.cpu()] = matrix[graph.second.cpu(), graph.first.cpu()] = (
+        graph.distances.cpu()
+    )
+    return matrix
 
 
 def weights(run):

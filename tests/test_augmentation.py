@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torchvision.transforms import v2
 
-from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, Erase, Flip, Grayscale, Normalize, PadCrop
+from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, Erase, Flip, Grayscale, Jitter, Normalize, PadCrop
+from reidkit_channel_aug import AdaptiveGray, ChannelErase, ChannelExchange
 from support import assert_near
 
 
@@ -62,3 +63,34 @@ def test_they_work_in_kornias_container_and_leave_the_input_alone():
     output = chain(images)
     assert torch.equal(images, before)
     assert torch.equal(chain(images, params=chain._params), output)
+
+
+def test_jitter_matches_torchvision_step_for_step(device):
+    images, jitter = torch.rand(12, 3, 6, 5, device=device), Jitter().to(device)
+    images[0] = images[0, :1]
+    steps = [getattr(v2.functional, f"adjust_{name}") for name in ("brightness", "contrast", "saturation", "hue")]
+    for _ in range(6):
+        params = jitter.forward_parameters(images.shape)
+        assert params["amounts"].abs().max() <= 0.5
+        for image, output, amounts in zip(images, jitter(images, params=params), params["amounts"].T, strict=True):
+            for step in params["order"].tolist():
+                image = steps[step](image, float(amounts[step]) + (step < 3))
+            assert_near(output, image, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("module", "shares"), [(ChannelExchange, [1 / 3] * 3 + [0, 0]), (AdaptiveGray, [1 / 4] * 3 + [1 / 8] * 2)]
+)
+def test_channel_steps_choose_for_each_image_at_the_papers_rates(module, shares, device):
+    images = torch.randn(4000, 3, 2, 2, device=device)
+    output = K.AugmentationSequential(module()).to(device)(images)
+    gray = (images * images.new_tensor([0.2989, 0.587, 0.114])[:, None, None]).sum(dim=1, keepdim=True)
+    outcomes = torch.stack(
+        [(output - each).flatten(1).abs().amax(dim=1) < 1e-3 for each in (*images.split(1, 1), gray, images)]
+    )
+    assert (outcomes.sum(dim=0) == 1).all()
+    assert_near(outcomes.float().mean(dim=1), shares, 0.025)
+
+
+def test_channel_erasing_has_the_papers_fill():
+    assert_near(ChannelErase(p=1)(torch.zeros(1, 3, 32, 16)).amax(dim=(0, 2, 3)), [0.4914, 0.4822, 0.4465])

@@ -56,6 +56,10 @@ def test_train_resume_evaluate_and_load(tmp_path, monkeypatch, capsys):
         (["train", "--config", "projects/otla/regdb.yml"], "Did you mean 'projects/otla/regdb.yaml'"),
         ([*TRAIN, "labeler.epoch=1"], "Did you mean 'labeler.epochs'"),
         (["evaluate", "nowhere"], "not a run folder"),
+        (["figures", "nowhere"], "not a run folder"),
+        (["reproduce", "projects/asm/tables/ablation.yaml"], "--root NAME=DIR"),
+        (["reproduce", "projects/asm/tables/ablation_toy.yaml", "--row", "M1"], "has no row 'M1'"),
+        (["reproduce", "projects/asm/sysu.yaml"], "not a valid table"),
     ],
 )
 def test_a_mistake_goes_to_stderr_with_status_2_and_leaves_nothing(tmp_path, monkeypatch, capsys, arguments, message):

@@ -9,17 +9,9 @@ import references
 from reidkit import UsageError, arrays
 from reidkit.clustering import cluster, dbscan, jaccard_graph, nearest_neighbours
 from reidkit.evaluation import rerank
-from support import assert_near, blobs, golden
+from support import assert_near, blobs, dense, golden
 
 EVERYTHING = 1 - 1e-7
-
-
-def dense(graph):
-    matrix = 1 - torch.eye(graph.size, dtype=graph.distances.dtype)
-    matrix[graph.first.cpu(), graph.second.cpu()] = matrix[graph.second.cpu(), graph.first.cpu()] = (
-        graph.distances.cpu()
-    )
-    return matrix
 
 
 def test_jaccard_and_dbscan_match_the_published_code(device):

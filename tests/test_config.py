@@ -32,7 +32,7 @@ def written(text, name="mine.yaml"):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_resolves_and_its_saved_config_reloads_unchanged(load, recipe, tmp_path):
-    config = load(file=recipe).config
+    config = load(*(["source.root=other"] if "mmt" in recipe else []), file=recipe).config
     RunFolder(tmp_path).write_config(config)
     assert load(file="config.yaml").config == config
 

@@ -8,9 +8,10 @@ import torch
 import references
 from reidkit import UsageError, arrays
 from reidkit.data import Dataset, Record
+from reidkit.data.llcm import LLCM
 from reidkit.data.sysu import SysuMM01
 from reidkit.evaluation import evaluate, label_quality
-from reidkit.evaluation.protocols import SysuEvaluator
+from reidkit.evaluation.protocols import LlcmEvaluator, SysuEvaluator
 from support import GOLDEN, assert_near, golden, restricted
 
 
@@ -80,21 +81,30 @@ def test_bad_input_names_its_cause(changes, message):
         evaluate(**{**good, "query_cameras": [3], "gallery_cameras": [1], "protocol": "sysu", **changes})
 
 
-def test_community_galleries_and_scores_match_the_published_code(tmp_path):
-    listing, data = json.loads((GOLDEN / "sysu_gallery.json").read_text()), golden("eval_sysu")
-    for name, text in (dict.fromkeys(listing["files"], "") | listing["index_files"]).items():
+@pytest.mark.parametrize(
+    ("kind", "reader", "evaluator", "modes"),
+    [
+        ("sysu", SysuMM01, SysuEvaluator, {"all": "all", "indoor": "indoor"}),
+        ("llcm", LLCM, LlcmEvaluator, {"infrared_to_visible": "nir_to_vis", "visible_to_infrared": "vis_to_nir"}),
+    ],
+)
+def test_community_galleries_and_scores_match_the_published_code(tmp_path, kind, reader, evaluator, modes):
+    listing, data = json.loads((GOLDEN / f"{kind}_gallery.json").read_text()), golden(f"eval_{kind}")
+    empty = [*listing["files"], "idx/train_vis.txt", "idx/train_nir.txt"]
+    for name, text in (dict.fromkeys(empty, "") | listing["index_files"]).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     rows, state = {name: row for row, name in enumerate(listing["files"])}, random.getstate()
 
-    searches = SysuEvaluator()(SysuMM01(tmp_path).read())
-    assert [search.mode for search in searches] == ["all", "indoor"]
-    for search in searches:
-        assert [record.path for record in search.queries] == listing["query"]
-        assert [[record.path for record in gallery] for gallery in search.galleries] == listing["gallery"][search.mode]
+    searches = evaluator()(reader(tmp_path).read())
+    assert [search.mode for search in searches] == list(modes)
+    for search, mode in zip(searches, modes.values(), strict=True):
+        queries = listing["query"] if kind == "sysu" else listing["query"][mode]
+        assert [record.path for record in search.queries] == queries
+        assert [[record.path for record in gallery] for gallery in search.galleries] == listing["gallery"][mode]
         result = search.score(lambda records: data["listing.feats"][[rows[record.path] for record in records]])
         for key in ("cmc", "mAP", "mINP"):
-            assert_near(result[key], data[f"listing.{search.mode}.{key}"].mean(dim=0), 1e-6)
+            assert_near(result[key], data[f"listing.{mode}.{key}"].mean(dim=0), 1e-6)
     assert random.getstate() == state
 
 

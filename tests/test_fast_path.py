@@ -8,10 +8,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from reidkit.training import graphs, loop
 from reidkit.training.step import worth_compiling
-from support import CLUSTERING, assert_near, log, same_weights, weights
+from support import CLUSTERING, PAIRS, SOURCE, assert_near, combination, log, same_weights, weights
 
-LABELERS = ["spcl", "dbscan"]
-LONGER = [*CLUSTERING, "labeler.epochs=3", "labeler.steps=4", "train.steps=4", "labeler.optimizer.lr=0.01"]
+RECIPES = {"+".join(pair): combination(*pair) for pair in PAIRS} | {"adapted": [*combination("spcl", "otla"), *SOURCE]}
+each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+LONGER = ["labeler.epochs=3", "labeler.steps=4", "train.steps=4", "labeler.optimizer.lr=0.01"]
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -51,11 +52,11 @@ class RecordedGraph(TorchDispatchMode):
 
 
 def cluster_counts(run):
-    return {entry["visible/clusters"] for entry in log(run) if entry["stage"] != "train" and "epoch" in entry}
+    return {entry["visible/clusters"] for entry in log(run) if {"epoch", "visible/clusters"} <= entry.keys()}
 
 
-@pytest.mark.parametrize("labeler", LABELERS)
-def test_each_stage_traces_once_as_one_graph_whatever_the_cluster_count(train, monkeypatch, labeler):
+@each_recipe
+def test_each_stage_traces_once_as_one_graph_whatever_the_cluster_count(train, monkeypatch, recipe):
     compile_, counters = torch.compile, []
 
     def counted(function, **options):
@@ -64,21 +65,21 @@ def test_each_stage_traces_once_as_one_graph_whatever_the_cluster_count(train, m
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", counted)
-    run = train(f"labeler.name={labeler}", *LONGER, "train.compile=true")
+    run = train(*RECIPES[recipe], *LONGER, "train.compile=true")
     assert len(cluster_counts(run)) > 1
-    assert [counter.frame_count for counter in counters] == [1, 1]
+    assert [counter.frame_count for counter in counters] == [1] * len(counters) and len(counters) >= 2
 
 
-@pytest.mark.parametrize("labeler", LABELERS)
-def test_a_step_recorded_once_trains_like_the_eager_one_across_epochs(train, monkeypatch, labeler):
-    options = [f"labeler.name={labeler}", *LONGER]
+@each_recipe
+def test_a_step_recorded_once_trains_like_the_eager_one_across_epochs(train, monkeypatch, recipe):
+    options = [*RECIPES[recipe], *LONGER]
     eager, recordings = train(*options, name="eager"), []
     monkeypatch.setattr(
         loop, "replayable", lambda function, _: recordings.append(RecordedGraph(function)) or recordings[-1]
     )
     replayed = train(*options, name="replayed")
     assert len(cluster_counts(eager)) > 1
-    assert len(recordings) == 3 and min(recording.calls for recording in recordings) >= 12
+    assert len(recordings) >= 2 and min(recording.calls for recording in recordings) >= 12
     assert [entry.get("loss") for entry in log(replayed)] == [entry.get("loss") for entry in log(eager)]
     assert same_weights(eager, replayed)
 
@@ -95,11 +96,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 @needs_gpu
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("labeler", LABELERS)
-def test_the_captured_step_agrees_with_the_eager_one_on_a_gpu(train, monkeypatch, labeler, compiled):
+@each_recipe
+def test_the_captured_step_agrees_with_the_eager_one_on_a_gpu(train, monkeypatch, recipe, compiled):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     # Compiled dropout draws differently, and a low rate keeps rounding from changing the labels.
-    options = [f"labeler.name={labeler}", *LONGER, "device=cuda", "method.modality_classifier.dropout=0"]
+    options = [*RECIPES[recipe], *LONGER, "device=cuda", "method.modality_classifier.dropout=0"]
     options.append("labeler.optimizer.lr=1e-4")
     eager = train(*options, "train.cuda_graph=false", name="eager")
     captured = train(*options, f"train.compile={compiled}", name="captured")

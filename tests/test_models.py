@@ -2,14 +2,18 @@ import copy
 
 import huggingface_hub
 import pytest
+import timm
 import torch
 import torchvision
 from safetensors.torch import load_file, save_file
 
 from reidkit import UsageError
+from reidkit.augmentation import Normalize
 from reidkit.models import Architecture, Encoder, resnet18, resnet34, resnet50, statistics_kept
+from reidkit.models.non_local import NonLocal
 from reidkit.models.pooling import Pooling
-from reidkit.models.weights import load_weights
+from reidkit.models.timm_backbone import TimmBackbone
+from reidkit.models.weights import load_weights, starting_encoder
 from support import TinyBackbone, assert_near
 
 
@@ -103,3 +107,67 @@ def test_bf16_stays_inside_the_backbone_and_the_necks_shift_is_frozen():
     features = encoder(torch.randn(4, 3, 16, 8), levels=True)
     assert {each.dtype for each in (features.embedding, features.pooled, *features.levels)} == {torch.float32}
     assert not encoder.neck.bias.requires_grad
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_non_local_equals_its_position_by_position_form(width):
+    block, maps = NonLocal(6, width), torch.randn(2, 6, 4, 3)
+    assert torch.equal(block(maps), maps)
+    torch.nn.init.ones_(block.norm.weight)
+    theta, phi, g = block.project(maps).flatten(2).chunk(3, dim=1)
+    attended = (theta.mT @ phi / 12 @ g.mT).mT.unflatten(2, (4, 3))
+    assert_near(block(maps), maps + block.norm(block.restore(attended)), 1e-4)
+
+
+def test_agw_adds_its_blocks_where_the_paper_has_them_and_starts_as_the_plain_network():
+    backbone, images = resnet50(), torch.randn(2, 3, 32, 16)
+    plain = Encoder(copy.deepcopy(backbone)).eval()
+    agw = Encoder(backbone, Architecture(two_stems=True, non_local=1)).eval()
+    assert list(backbone.non_local) == ["2_2", "2_3", "3_3", "3_4", "3_5"]
+    torch.testing.assert_close(agw(images, images).embedding, plain(images, images).embedding)
+
+
+def test_each_spectrum_takes_its_own_stem_alone_and_in_groups():
+    encoder = Encoder(TinyBackbone(), Architecture(two_stems=True, bn_group_size=4))
+    torch.nn.init.normal_(encoder.backbone.infrared_stem[0].weight)
+    visible, infrared = torch.randn(2, 4, 3, 16, 8)
+    halves = [encoder(*pair).embedding.chunk(2) for pair in zip(visible.chunk(2), infrared.chunk(2), strict=True)]
+    assert_near(
+        encoder(visible, infrared).embedding, torch.cat([half[side] for side in (0, 1) for half in halves]), 1e-4
+    )
+    apart = [encoder.eval()(visible).embedding, encoder(infrared=infrared).embedding]
+    assert_near(encoder(visible, infrared).embedding, torch.cat(apart))
+    assert not torch.allclose(encoder(infrared).embedding, apart[1])
+
+
+def test_source_images_touch_only_their_own_batch_norms():
+    encoder = Encoder(TinyBackbone(), Architecture(two_stems=True, bn_group_size=2))
+    before = copy.deepcopy(encoder.state_dict())
+    encoder.add_source_norms()
+    encoder(torch.randn(4, 3, 16, 8), source=True).embedding.pow(3).sum().backward()
+    torch.testing.assert_close(encoder.target_state(), dict(before), atol=0, rtol=0)
+    assert encoder.neck.weight.grad is None and encoder.neck.source.weight.grad is not None
+    assert encoder.neck.source.running_mean.any() and not encoder.neck.source.bias.requires_grad
+
+
+def test_a_one_stem_encoder_hands_its_stem_to_both():
+    one, two = Encoder(TinyBackbone()).eval(), Encoder(TinyBackbone(), Architecture(two_stems=True)).eval()
+    two.inherit(one.state_dict())
+    images = torch.randn(2, 3, 16, 8)
+    assert_near(two(infrared=images).embedding, one(images).embedding)
+
+
+@pytest.mark.parametrize(
+    ("variant", "arguments"),
+    [("test_efficientnet", {}), ("test_convnext", {}), ("test_vit", {"dynamic_img_size": True})],
+)
+def test_a_timm_model_loads_its_own_file_and_sees_its_own_standardisation(variant, arguments, tmp_path):
+    reference = timm.create_model(variant, **arguments).eval()
+    save_file(reference.state_dict(), tmp_path / "weights.safetensors")
+    backbone = TimmBackbone(variant, arguments)
+    encoder = starting_encoder(backbone, Architecture(), tmp_path / "weights.safetensors", bf16=False).eval()
+    images, card = torch.rand(2, 3, 64, 32), reference.pretrained_cfg
+    expected = reference.forward_features(torchvision.transforms.Normalize(card["mean"], card["std"])(images))
+    expected = expected[:, 1:].mean(dim=1) if expected.ndim == 3 else expected.mean(dim=(2, 3))
+    assert_near(encoder(Normalize()(images)).pooled, expected, 1e-4)
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in encoder.modules())

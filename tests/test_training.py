@@ -15,7 +15,7 @@ from reidkit.inference import Model
 from reidkit.runtime import Runtime
 from reidkit.training.checkpoint import Checkpoint
 from reidkit_otla.method import TransportTraining
-from support import CLUSTERING, assert_near, log, restricted, results, same_weights, write_regdb
+from support import CLUSTERING, PAIRS, assert_near, combination, log, restricted, results, same_weights, write_regdb
 
 REGDB = "projects/otla/regdb.yaml"
 
@@ -87,8 +87,7 @@ def test_a_runs_labels_fed_back_as_a_file_give_the_same_model(train):
 @pytest.mark.parametrize(
     ("options", "words", "identical"),
     [
-        (CLUSTERING, ["visible", "thermal"], True),
-        (["labeler.name=dbscan", *CLUSTERING], ["visible", "thermal"], True),
+        *((combination(*pair), ["visible", "thermal"], True) for pair in PAIRS),
         (["labeler.name=truth"], ["thermal"], True),
         (["labeler.name=truth"], ["visible"], False),
         (["labeler.name=truth", "assigner.name=truth"], ["thermal"], False),
@@ -112,9 +111,9 @@ def test_test_scores_choose_nothing(train):
     assert same_weights(train(*CLUSTERING, name="watched"), train(*CLUSTERING, "train.evaluate_every=0"))
 
 
-@pytest.mark.parametrize("labeler", ["spcl", "dbscan"])
-def test_a_run_interrupted_after_every_checkpoint_ends_as_an_unbroken_one(train, monkeypatch, tmp_path, labeler):
-    options, save = [f"labeler.name={labeler}", *CLUSTERING], Checkpoint.save
+@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
+def test_a_run_interrupted_after_every_checkpoint_ends_as_an_unbroken_one(train, monkeypatch, pair):
+    options, save = combination(*pair), Checkpoint.save
     unbroken = train(*options, name="unbroken")
 
     def save_and_stop(*args):

@@ -48,6 +48,8 @@ class TransportTraining(Method):
             dropout=shape.dropout,
             batch_norm=shape.batch_norm,
         )
+        self.favoured = nn.Buffer(torch.zeros(classes, dtype=torch.long))
+        """How many infrared images each class would get with no assigner. It is only logged."""
         self.steps_taken = nn.Buffer(torch.tensor(0))
         self.log_probabilities = stage.loop.replayable(self._log_probabilities)
 
@@ -81,6 +83,7 @@ class TransportTraining(Method):
         with statistics_kept(self.encoder):
             scores = torch.cat([self.log_probabilities(part.images) for part in scoring.parts()])
         scores = log_mean_probabilities(scores, indices.to(scores.device), count)
+        self.favoured.copy_(torch.bincount(scores.argmax(dim=1), minlength=len(self.favoured)))
         self.infrared_labels.copy_(call_assigner(self.assigner, scores))
 
     def _log_probabilities(self, images: Tensor) -> Tensor:
@@ -113,6 +116,15 @@ class TransportTraining(Method):
 
     def labels(self) -> Mapping[Modality, Tensor]:
         return {"visible": self.visible_labels, "infrared": self.infrared_labels}
+
+    def links(self) -> Tensor:
+        return self.infrared_labels
+
+    def notes(self) -> Mapping[str, list[int]]:
+        if self.assigner is None:
+            return {}
+        assigned = torch.bincount(self.infrared_labels + 1, minlength=len(self.favoured) + 1)[1:]
+        return {"class_sizes/assigned": assigned.tolist(), "class_sizes/most likely": self.favoured.tolist()}
 
 
 def log_mean_probabilities(log_probabilities: Tensor, images: Tensor, count: int) -> Tensor:

@@ -17,18 +17,21 @@ class Neighbours(NamedTuple):
     """(N,): the squared distance to the farthest of all rows."""
 
 
-def nearest_neighbours(features: Tensor, k: int) -> Neighbours:
-    """The `k` nearest of each unit row, or all the rows if there are fewer."""
-    count = len(features)
+def nearest_neighbours(features: Tensor, k: int, among: slice = slice(None)) -> Neighbours:
+    """The `k` nearest of each unit row among a stretch of the rows, or the whole stretch if it is shorter."""
+    first, stop, _ = among.indices(len(features))
+    count = stop - first
     indices, similarities, least = [], [], []
-    for block in row_blocks(count, count):
+    for block in row_blocks(len(features), count):
         with torch.autocast(features.device.type, enabled=False):
-            similarity = features[block] @ features.T
+            similarity = features[block] @ features[among].T
         least.append(similarity.amin(dim=1))
-        similarity.diagonal(block.start).fill_(torch.inf)
+        similarity.diagonal(block.start - first).fill_(torch.inf)
         indices.append(_stable_topk(similarity, min(k, count)))
         similarities.append(similarity.gather(1, indices[-1]))
-    return Neighbours(torch.cat(indices), squared_distance(torch.cat(similarities)), squared_distance(torch.cat(least)))
+    return Neighbours(
+        first + torch.cat(indices), squared_distance(torch.cat(similarities)), squared_distance(torch.cat(least))
+    )
 
 
 def squared_distance(similarity: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from yacs.config import CfgNode
 from reidkit.config.layers import Layer
 from reidkit.config.schema import DEFAULTS, Schema, check_keys, mappings, only, options_of, section
 from reidkit.config.sections import ArchitectureKeys, DataKeys, EvaluationKeys, Length, RunKeys, TrainKeys, WeightKeys
-from reidkit.crossmodal import Assigner, CrossModal, NoAssigner, TrueAssigner
+from reidkit.crossmodal import Assigner, CrossModal, NoAssigner, NoMethod, TrueAssigner, needs_augmented_scores
 from reidkit.data import Dataset
 from reidkit.errors import UsageError
 from reidkit.evaluation import Evaluator
@@ -21,7 +21,7 @@ from reidkit.registry import Factory, Registry
 from reidkit.runtime import Runtime
 from reidkit.training import Procedure, TrainedLabeler
 
-SECTIONS = ("data", "model", "labeler", "assigner", "method", "train", "evaluation")
+SECTIONS = ("data", "source", "model", "labeler", "assigner", "method", "train", "evaluation")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,13 @@ class Experiment(Scoring):
     labeler_procedure: Procedure
     """The labeler itself if it has its own training, else the self-training around it."""
     assigner: Assigner | TrueAssigner | NoAssigner
-    method: CrossModal
+    method: CrossModal | NoMethod
+    read_source: Callable[[], Dataset] | None
+
+    @property
+    def last_procedure(self) -> Procedure:
+        """The one whose network is the run's model."""
+        return self.method if isinstance(self.method, CrossModal) else self.labeler_procedure
 
 
 def configure(layers: Sequence[Layer], registry: Registry) -> Experiment:
@@ -54,11 +60,9 @@ def configure(layers: Sequence[Layer], registry: Registry) -> Experiment:
     model = builder.model()
     method = builder.method()
     labeler = builder.labeler(method)
-    builder.tree["assigner"], assigner = builder.schema.component(
-        "assigner", section(builder.layers, "assigner"), "assigner", method.assigner
-    )
-    _expect(assigner, "assigner", (TrueAssigner, NoAssigner), or_callable=True)
-    return Experiment(builder.config(), *scoring, *model, *labeler, assigner, method)
+    assigner = builder.assigner(method)
+    read_source = builder.source(labeler[0])
+    return Experiment(builder.config(), *scoring, *model, *labeler, assigner, method, read_source)
 
 
 def configure_scoring(layers: Sequence[Layer], registry: Registry) -> Scoring:
@@ -97,16 +101,18 @@ class _Builder:
         self.tree["model"] = {"backbone": component.name, **weights_tree, **tree, **shared}
         return partial(component.factory, **arguments), {"name": component.name, "options": tree}, weights.weights
 
-    def method(self) -> CrossModal:
+    def method(self) -> CrossModal | NoMethod:
         component, kept = self.schema.choose("method", section(self.layers, "method"), "method")
-        tree, method = self.schema.instance(component.factory, self._with_shared(kept), "method", ["name"])
-        _expect(method, "method", CrossModal)
+        layers = kept if component.factory is NoMethod else self._with_shared(kept)
+        tree, method = self.schema.instance(component.factory, layers, "method", ["name"])
         self.tree["method"] = {"name": component.name, **tree}
-        train, _ = self.schema.instance(TrainKeys, self._section("train"), "train")
-        self.tree["train"] = train | _length(train, method)
+        self.tree["train"], _ = self.schema.instance(TrainKeys, self._section("train"), "train")
+        if not isinstance(method, NoMethod):
+            _expect(method, "method", CrossModal)
+            self.tree["train"] |= _length(self.tree["train"], method)
         return method
 
-    def labeler(self, method: CrossModal) -> tuple[Any, Procedure]:
+    def labeler(self, method: CrossModal | NoMethod) -> tuple[Any, Procedure]:
         layers = self._section("labeler", "name")
         component, kept = self.schema.choose("labeler", layers, "labeler")
         length, _ = self._keys(Length, layers, "labeler")
@@ -123,6 +129,33 @@ class _Builder:
             tree |= training_tree
         self.tree["labeler"] = {"name": component.name, **_length(length, procedure), **tree}
         return labeler, procedure
+
+    def assigner(self, method: CrossModal | NoMethod) -> Any:
+        layers = section(self.layers, "assigner")
+        self.tree["assigner"], assigner = self.schema.component("assigner", layers, "assigner", method.assigner)
+        _expect(assigner, "assigner", (TrueAssigner, NoAssigner), or_callable=True)
+        chosen = f"method.name={self.tree['method']['name']}"
+        if method.assigner == "none" and not isinstance(assigner, NoAssigner):
+            raise UsageError(f"{chosen} takes no assigner. Set assigner.name=none.")
+        if needs_augmented_scores(assigner) and not method.augmented_scores:
+            raise UsageError(
+                f"assigner.name={self.tree['assigner']['name']} needs scores from channel-augmented visible images, "
+                f"and {chosen} makes none. Its own assigner is {method.assigner}."
+            )
+        return assigner
+
+    def source(self, labeler: object) -> Callable[[], Dataset] | None:
+        layers, reader = self._section("source", "name"), None
+        self.tree["source"] = {"name": None}
+        names = section(layers, "name")
+        if names[-1].value is not None if names else any(layer.value for layer in layers):
+            self.tree["source"], reader = self.schema.component("dataset", layers, "source")
+        try:
+            check = labeler.check_source if isinstance(labeler, TrainedLabeler) else TrainedLabeler().check_source
+            check(reader is not None)
+        except ValueError as error:
+            raise UsageError(f"labeler.name={self.tree['labeler']['name']}: {error}") from None
+        return reader.read if reader else None
 
     def _section(self, key: str, name_key: str | None = None) -> list[Layer]:
         return mappings(section(self.layers, key), key, name_key)

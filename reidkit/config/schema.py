@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
+from reidkit.augmentation import Named
 from reidkit.config.layers import Layer
 from reidkit.config.values import as_list, coerce, is_plain, plain
 from reidkit.errors import UsageError, suggest
@@ -53,6 +54,12 @@ def section(layers: Sequence[Layer], key: str) -> list[Layer]:
     return [layer._replace(value=layer.value[key]) for layer in layers if key in layer.value]
 
 
+def last_name(layers: Sequence[Layer], key: str) -> str | None:
+    """The component that a section names in the end, if any."""
+    names = section(mappings(section(layers, key), key, "name"), "name")
+    return names[-1].value if names else None
+
+
 def only(layers: Sequence[Layer], keys: Collection[str]) -> list[Layer]:
     return [layer._replace(value={key: layer.value[key] for key in layer.value if key in keys}) for layer in layers]
 
@@ -85,6 +92,8 @@ class Schema:
 
     def describe(self, annotation: Any, value: Any) -> Any:
         """A default as config would spell it. A default component's attributes must mirror its arguments."""
+        if isinstance(value, Named):
+            return {"name": value.name}
         if kind := _kind(annotation):
             return {"name": self.registry.name_of(kind, value), **self.describe_options(value)}
         if item := _component_item(annotation):
@@ -130,7 +139,7 @@ class Schema:
                 raise UsageError(f"{inner} is required. Add {inner}=VALUE to the command.")
             if default is not REQUIRED:
                 described = self.describe(annotation, default)
-                if not given and not isinstance(described, dict):
+                if not given and not _is_structured(annotation):
                     tree[name], arguments[name] = described, default
                     continue
                 given.insert(0, Layer(described, DEFAULTS))

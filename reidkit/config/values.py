@@ -67,12 +67,14 @@ def _readings(value: Any) -> Iterator[Any]:
     yield value
     if isinstance(value, str):
         with suppress(UsageError):
-            items = as_list(value)
+            items = parse(value, f"'{value}'") if value.startswith("{") else as_list(value)
             yield _with_numbers(items)
             yield items
 
 
 def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_numbers(item) for item in value]
     if isinstance(value, str):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from reidkit.data.records import Record
+from reidkit.data.records import Modality, Record
 from reidkit.errors import UsageError
 from reidkit.files import read_text
 
@@ -34,6 +34,18 @@ def image_names(folder: Path) -> list[str]:
     """The image files directly inside a folder, in code-point order. A missing folder has none."""
     names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
     return sorted(name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not _is_hidden(name))
+
+
+def folder_records(
+    root: Path, identities: Sequence[int], cameras: Sequence[int], modality: Modality, prefix: str = ""
+) -> list[Record]:
+    """The images under cam<camera>/<identity>/, by identity, then camera, then name."""
+    folders = [(f"{prefix}cam{camera}/{who:04d}", who, camera) for who in identities for camera in cameras]
+    return [
+        Record(f"{folder}/{name}", identity, camera, modality)
+        for folder, identity, camera in folders
+        for name in image_names(root / folder)
+    ]
 
 
 def clean_path(text: str) -> str:
@@ -66,6 +78,14 @@ def read_path_list(path: Path, root: Path) -> list[tuple[str, int]]:
             raise UsageError(f"{path}, line {number}: {image} is listed twice.")
         entries[image] = int(match[2])
     return list(entries.items())
+
+
+def name_fields(path: str, pattern: str, form: str) -> tuple[int, ...]:
+    """The numbers that `pattern` captures at the start of a file's name."""
+    match = re.match(pattern, posixpath.basename(path))
+    if not match:
+        raise UsageError(f"The name of {path} is not of the form {form}.")
+    return tuple(map(int, match.groups()))
 
 
 def number_identities(records: Sequence[Record]) -> list[Record]:

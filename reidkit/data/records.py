@@ -44,6 +44,9 @@ class Dataset:
     def training(self, modality: Modality) -> list[Record]:
         return [record for record in self.train if record.modality == modality]
 
+    def testing(self, modality: Modality) -> list[Record]:
+        return [record for record in self.test if record.modality == modality]
+
     def fingerprint(self) -> str:
         """A digest of the records and their files' sizes, which survives copying the folder."""
         digest = hashlib.sha256()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from reidkit.data.layout import compare_counts, find_root, image_names, number_identities, read_id_list
+from reidkit.data.layout import compare_counts, find_root, folder_records, number_identities, read_id_list
 from reidkit.data.records import Dataset, Modality, Record
 from reidkit.errors import UsageError
 
@@ -47,9 +47,4 @@ def _is_root(folder: Path) -> bool:
 
 
 def _records(root: Path, identities: list[int], modality: Modality) -> list[Record]:
-    return [
-        Record(f"cam{camera}/{identity:04d}/{name}", identity, camera, modality)
-        for identity in identities
-        for camera in CAMERAS[modality]
-        for name in image_names(root / f"cam{camera}" / f"{identity:04d}")
-    ]
+    return folder_records(root, identities, CAMERAS[modality], modality)

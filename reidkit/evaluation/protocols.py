@@ -1,4 +1,4 @@
-"""The searches that SYSU-MM01 and RegDB prescribe."""
+"""The searches that each benchmark prescribes."""
 
 import random
 from collections import defaultdict
@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import scipy.io
 from pydantic import Field
 
-from reidkit.data import Dataset, Record
+from reidkit.data import MODALITIES, Dataset, Record
 from reidkit.errors import UsageError
 from reidkit.evaluation.search import Search
 
@@ -65,11 +65,37 @@ class RegdbEvaluator:
     )
 
     def __call__(self, dataset: Dataset) -> list[Search]:
-        visible, thermal = (
-            [record for record in dataset.test if record.modality == modality] for modality in ("visible", "infrared")
-        )
+        visible, thermal = map(dataset.testing, MODALITIES)
         roles = {"visible_to_thermal": (visible, [thermal]), "thermal_to_visible": (thermal, [visible])}
         return [Search(mode, "regdb", *roles[mode], dataset.details) for mode in self.modes]
+
+
+@dataclass(frozen=True)
+class LlcmEvaluator:
+    """Every test image of one spectrum against galleries drawn from the other."""
+
+    modes: Annotated[tuple[Literal["infrared_to_visible", "visible_to_infrared"], ...], NotEmpty] = (
+        "infrared_to_visible",
+        "visible_to_infrared",
+    )
+    trials: Trials = 10
+
+    def __call__(self, dataset: Dataset) -> list[Search]:
+        visible, infrared = map(dataset.testing, MODALITIES)
+        roles = {"infrared_to_visible": (infrared, visible), "visible_to_infrared": (visible, infrared)}
+        searches = []
+        for mode in self.modes:
+            queries, pool = roles[mode]
+            galleries = community_galleries(group_by_folder(pool, range(1, 10)), self.trials)
+            searches.append(Search(mode, "llcm", queries, galleries, {"shots": 1, "gallery": "community"}))
+        return searches
+
+
+class MarketEvaluator:
+    """Every query against the whole gallery, as on Market-1501, MSMT17 and DukeMTMC-reID."""
+
+    def __call__(self, dataset: Dataset) -> list[Search]:
+        return [Search("single_query", "market", dataset.query, [dataset.gallery], dataset.details)]
 
 
 def group_by_folder(records: Sequence[Record], cameras: Sequence[int]) -> Folders:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from reidkit.data import Dataset, Record
+from reidkit.errors import UsageError
 from reidkit.evaluation.metrics import PROTOCOLS, evaluate
 from reidkit.evaluation.reranking import rerank
 
@@ -27,6 +28,8 @@ class Search:
 
     def score(self, features_of: Callable[[Sequence[Record]], Tensor], reranked: bool = False) -> dict[str, Any]:
         """The entry of results.json: each metric is computed per trial, then averaged."""
+        if not (self.queries and all(self.galleries)):
+            raise UsageError(f"The test split has no images for the search '{self.mode}'. Check evaluation.name.")
         query, trials = features_of(self.queries), []
         for gallery in self.galleries:
             pair = {"query": query, "gallery": features_of(gallery)}

@@ -1,5 +1,6 @@
 """Plain labelers, which map features to labels and leave the training to the core."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from reidkit.arrays import Integers, integers
 from reidkit.clustering import Variant, cluster
-from reidkit.data import ImageSet, Modality
+from reidkit.data import Modality
 from reidkit.labels import renumber
 from reidkit.options import Count, Radius
 
@@ -22,27 +23,39 @@ class Labeler(Protocol):
         """One integer for each unit row of `features`, -1 to leave it out."""
 
 
-def call_labeler(labeler: Labeler, features: Tensor, images: ImageSet) -> Tensor:
+@dataclass(frozen=True)
+class FixedLabels:
+    labels: Mapping[Modality, Tensor]
+
+    def __call__(self, features: Tensor, samples: Samples) -> Tensor:
+        return self.labels[samples.modality]
+
+
+def call_labeler(labeler: Labeler, features: Tensor, samples: Samples) -> Tensor:
     """The labeler's answer, checked and renumbered."""
     # Copies, since the caller goes on to use what the labeler might change in place.
-    answer = labeler(features.clone(), Samples(images.cameras.to(features.device, copy=True), images.modality))
+    answer = labeler(features.clone(), samples._replace(cameras=samples.cameras.to(features.device, copy=True)))
     labels = integers(answer, f"The labels from {type(labeler).__name__}", len(features))
     return renumber(labels.to(features.device))
 
 
-@dataclass(frozen=True)
-class Dbscan:
-    """DBSCAN on the k-reciprocal Jaccard distance. With self-training, this is Cluster Contrast."""
-
+@dataclass(frozen=True, kw_only=True)
+class DbscanOptions:
     k1: Count = 30
     k2: Count = 6
     eps: Radius = 0.6
     min_samples: Count = 4
-    variant: Variant = "cluster"
 
     def __post_init__(self) -> None:
         if self.k2 > self.k1:
             raise ValueError(f"k2 ({self.k2}) cannot exceed k1 ({self.k1}).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dbscan(DbscanOptions):
+    """DBSCAN on the k-reciprocal Jaccard distance. With self-training, this is Cluster Contrast."""
+
+    variant: Variant = "cluster"
 
     def __call__(self, features: Tensor, samples: Samples) -> Tensor:
         return cluster(

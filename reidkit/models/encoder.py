@@ -1,13 +1,15 @@
 """Images to embeddings: a backbone, pooling and a neck."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from reidkit.models.norm import Grouping, group_batch_norms, neck
+from reidkit.errors import UsageError
+from reidkit.models.norm import GroupedBatchNorm, Grouping, group_batch_norms, neck
 from reidkit.models.pooling import Pooling, PoolingName, average
 from reidkit.options import Natural, Weight
 
@@ -16,8 +18,10 @@ class Backbone(nn.Module):
     """A stem followed by stages. A plugin's backbone subclasses this."""
 
     stem: nn.Module
+    infrared_stem: nn.Module
+    """Added by an encoder with two stems."""
     widths: Sequence[int]
-    """The channels of the stem's output, then of each stage's."""
+    """The channels of the stem's output, if it makes features, then of each stage's."""
     imagenet: str | None = None
     """The Hugging Face repository whose model.safetensors holds its ImageNet weights."""
 
@@ -28,6 +32,9 @@ class Backbone(nn.Module):
     def rename(self, key: str) -> str:
         """This module's name for a tensor of a pretrained file."""
         return key
+
+    def add_non_local(self, width: int) -> None:
+        raise UsageError("Only ResNets can take non-local blocks. Set model.non_local=0.")
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,11 @@ class Architecture:
     """Of the neck's initial scale, around 1."""
     bn_group_size: Natural = 0
     """Images that share batch-norm statistics. 0 is the whole batch."""
+    two_stems: bool = False
+    """Whether infrared images have a stem of their own, as in AGW (Ye et al., TPAMI 2021)."""
+    non_local: Natural = 0
+    """The inner width of AGW's non-local blocks, which is 1 in its code. 0 is no blocks."""
+    stem_relu: bool = True
 
     def __post_init__(self) -> None:
         if self.bn_group_size == 1:
@@ -64,28 +76,69 @@ class Encoder(nn.Module):
         self.backbone = backbone
         self.pooling = Pooling(architecture.pooling)
         self.neck = neck(self.width, architecture.neck_deviation) if architecture.neck == "bn" else nn.Identity()
-        self.grouping = Grouping()
+        if architecture.non_local:
+            backbone.add_non_local(architecture.non_local)
+        if not architecture.stem_relu:
+            for name in [name for name, layer in backbone.stem.named_children() if isinstance(layer, nn.ReLU)]:
+                setattr(backbone.stem, name, nn.Identity())
+        self.grouping, self.stem_groupings = Grouping(), (Grouping(), Grouping())
+        if architecture.two_stems:
+            if not list(backbone.stem.parameters()):
+                raise UsageError("This backbone has no separate stem to double. Set model.two_stems=false.")
+            backbone.infrared_stem = copy.deepcopy(backbone.stem)
+            for stem, grouping in zip(self._stems(), self.stem_groupings, strict=True):
+                group_batch_norms(stem, grouping)
         group_batch_norms(self, self.grouping)
         self.to(memory_format=torch.channels_last)
 
+    def add_source_norms(self) -> None:
+        """Give source images their own copy of every batch norm (Chang et al., CVPR 2019)."""
+        for layer in [layer for layer in self.modules() if isinstance(layer, GroupedBatchNorm)]:
+            layer.add_source_copy()
+
+    def target_state(self) -> dict[str, Tensor]:
+        """The tensors that inference needs."""
+        return {name: tensor for name, tensor in self.state_dict().items() if ".source." not in name}
+
+    def inherit(self, state: Mapping[str, Tensor]) -> None:
+        """Take over another encoder's tensors, as far as the two architectures agree."""
+        doubled = {name.replace("backbone.stem.", "backbone.infrared_stem."): value for name, value in state.items()}
+        own, offered = self.state_dict(), doubled | dict(state)
+        fitting = {name: value for name, value in offered.items() if name in own and own[name].shape == value.shape}
+        self.load_state_dict(fitting, strict=False)
+
     def forward(
-        self, visible: Tensor | None = None, infrared: Tensor | None = None, *, levels: bool = False
+        self,
+        visible: Tensor | None = None,
+        infrared: Tensor | None = None,
+        *,
+        levels: bool = False,
+        source: bool = False,
     ) -> Features:
         """Encode normalised images of either spectrum or both, as one batch."""
-        batches = [images for images in (visible, infrared) if images is not None]
+        given = {index: images for index, images in enumerate((visible, infrared)) if images is not None}
+        batches = [images.contiguous(memory_format=torch.channels_last) for images in given.values()]
         sizes = [len(images) for images in batches]
         shares = _shares(sizes, self.architecture.bn_group_size if self.training else 0)
-        self.grouping.sizes = [sum(group) for group in zip(*shares, strict=True)]
+        self.grouping.sizes, self.grouping.source = [sum(group) for group in zip(*shares, strict=True)], source
+        for index, share in zip(given, shares, strict=True):
+            self.stem_groupings[index].sizes, self.stem_groupings[index].source = share, source
         # A cached cast of the weights would go stale in a replayed CUDA graph.
         with torch.autocast(batches[0].device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
-            stem = self.backbone.stem(_deal(batches, shares).contiguous(memory_format=torch.channels_last))
-            maps = [stem, *self.backbone(stem)]
+            if self.architecture.two_stems:
+                stem = _deal([self._stems()[index](each) for index, each in zip(given, batches, strict=True)], shares)
+            else:
+                stem = self.backbone.stem(_deal(batches, shares))
+            maps = [stem, *self.backbone(stem)][-len(self.backbone.widths) :]
         pooled = self.pooling(maps[-1])
         outputs = [self.neck(pooled), pooled, *(map(average, maps[:-1]) if levels else ())]
         if len(shares[0]) > 1 and len(batches) > 1:
             order = _deal(torch.arange(sum(sizes), device=pooled.device).split(sizes), shares).argsort()
             outputs = [output[order] for output in outputs]
         return Features(outputs[0], outputs[1], outputs[2:])
+
+    def _stems(self) -> tuple[nn.Module, nn.Module]:
+        return self.backbone.stem, self.backbone.infrared_stem
 
 
 def _shares(sizes: Sequence[int], group_size: int) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """Batch norm over consecutive slices of the batch, as if each slice were on its own GPU."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,12 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+KNOWN_LAYERS = ("BatchNorm1d", "BatchNorm2d", "BatchNormAct2d")
+"""Other subclasses may compute anything, so they are left alone."""
+
 
 @dataclass
 class Grouping:
     """The slices of the current batch. All the layers that see that batch share it."""
 
     sizes: Sequence[int] = ()
+    source: bool = False
+    """Whether the batch comes from a source set."""
 
 
 class GroupedBatchNorm(nn.Module):
@@ -26,8 +32,18 @@ class GroupedBatchNorm(nn.Module):
         self.weight, self.bias = layer.weight, layer.bias
         self.running_mean, self.running_var = nn.Buffer(layer.running_mean), nn.Buffer(layer.running_var)
         self.momentum, self.eps, self.grouping = layer.momentum, layer.eps, grouping
+        self.after = nn.Sequential(*layer.children())
+        """timm's layers hold their activation."""
+        self.source: GroupedBatchNorm | None = None
+
+    def add_source_copy(self) -> None:
+        self.source = copy.deepcopy(self, {id(self.grouping): self.grouping})
 
     def forward(self, inputs: Tensor) -> Tensor:
+        layer = self.source if self.source is not None and self.grouping.source else self
+        return self.after(layer._normalize_groups(inputs))
+
+    def _normalize_groups(self, inputs: Tensor) -> Tensor:
         sizes = self.grouping.sizes
         if not self.training or len(sizes) < 2:
             return self._normalize(inputs, self.running_mean, self.running_var)
@@ -44,7 +60,7 @@ class GroupedBatchNorm(nn.Module):
 
 def group_batch_norms(module: nn.Module, grouping: Grouping) -> None:
     for name, child in module.named_children():
-        if type(child) is nn.BatchNorm1d or type(child) is nn.BatchNorm2d:
+        if isinstance(child, nn.BatchNorm1d | nn.BatchNorm2d) and type(child).__name__ in KNOWN_LAYERS:
             setattr(module, name, GroupedBatchNorm(child, grouping))
         else:
             group_batch_norms(child, grouping)

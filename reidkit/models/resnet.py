@@ -7,6 +7,7 @@ import torchvision
 from torch import Tensor, nn
 
 from reidkit.models.encoder import Backbone
+from reidkit.models.non_local import NonLocal
 
 Stride = Literal[1, 2]
 
@@ -18,16 +19,27 @@ class ResNet(Backbone):
         self.imagenet = f"timm/resnet{depth}.tv_in1k"
         self.stem = nn.Sequential(OrderedDict(conv1=net.conv1, bn1=net.bn1, relu=net.relu, maxpool=net.maxpool))
         self.layer1, self.layer2, self.layer3, self.layer4 = net.layer1, net.layer2, net.layer3, net.layer4
+        self.non_local = nn.ModuleDict()
         self.widths = (64, *(net.fc.in_features // share for share in (8, 4, 2, 1)))
         for module in self.layer4[0].modules():
             if isinstance(module, nn.Conv2d) and module.stride == (2, 2):
                 module.stride = (last_stride, last_stride)
 
+    def add_non_local(self, width: int) -> None:
+        """After the last two blocks of the second stage and the last three of the third."""
+        for stage, blocks, count in ((2, self.layer2, 2), (3, self.layer3, 3)):
+            for block in range(len(blocks))[-count:]:
+                self.non_local[f"{stage}_{block}"] = NonLocal(self.widths[stage], width)
+
     def forward(self, stem_output: Tensor) -> list[Tensor]:
-        maps = [stem_output]
-        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
-            maps.append(stage(maps[-1]))
-        return maps[1:]
+        maps, current = [], stem_output
+        for stage, blocks in enumerate((self.layer1, self.layer2, self.layer3, self.layer4), start=1):
+            for index, block in enumerate(blocks):
+                current = block(current)
+                if f"{stage}_{index}" in self.non_local:
+                    current = self.non_local[f"{stage}_{index}"](current)
+            maps.append(current)
+        return maps
 
     def rename(self, key: str) -> str:
         return f"stem.{key}" if key.startswith(("conv1.", "bn1.")) else key

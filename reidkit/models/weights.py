@@ -4,18 +4,29 @@ from pathlib import Path
 from typing import Literal
 
 import huggingface_hub
+from torch import Tensor
 
 from reidkit.errors import UsageError
 from reidkit.files import read_tensors
-from reidkit.models.encoder import Backbone
+from reidkit.models.encoder import Architecture, Backbone, Encoder
 
 Weights = Literal["imagenet", "none"] | Path
 
 
-def load_weights(backbone: Backbone, weights: Weights) -> None:
-    """Load ImageNet's, or a safetensors file in the backbone's usual naming, or a model that reidkit wrote."""
+def starting_encoder(backbone: Backbone, architecture: Architecture, weights: Weights, *, bf16: bool) -> Encoder:
+    whole_model = load_weights(backbone, weights)
+    encoder = Encoder(backbone, architecture, bf16=bf16)
+    encoder.inherit(whole_model)
+    return encoder
+
+
+def load_weights(backbone: Backbone, weights: Weights) -> dict[str, Tensor]:
+    """Load ImageNet's, or a safetensors file in the backbone's usual naming, or a model that reidkit wrote.
+
+    The last kind has a neck and more besides, so its tensors are returned.
+    """
     if weights == "none":
-        return
+        return {}
     path = _download(backbone) if weights == "imagenet" else Path(weights)
     tensors, description = read_tensors(path)
     if description:
@@ -26,13 +37,14 @@ def load_weights(backbone: Backbone, weights: Weights) -> None:
     unmatched = [key for key in wanted if key not in found or found[key].shape != wanted[key].shape]
     # A deeper network of the same family holds every tensor of a shallower one.
     parts = {key.split(".")[0] for key in wanted}
-    unmatched += [key for key in found if key.split(".")[0] in parts and key not in backbone.state_dict()]
+    unmatched += sorted({key for key in found if key.split(".")[0] in parts} - backbone.state_dict().keys())
     if unmatched:
         raise UsageError(
             f"{path} does not fit model.backbone: {len(unmatched)} tensors are missing, extra or of another shape, "
             f"such as {unmatched[0]}."
         )
     backbone.load_state_dict({key: found[key] for key in wanted}, strict=False)
+    return tensors if description else {}
 
 
 def _download(backbone: Backbone) -> Path:

@@ -2,5 +2,6 @@
 
 from reidkit.runs.evaluating import evaluate_run
 from reidkit.runs.pipeline import train
+from reidkit.runs.reproducing import reproduce
 
-__all__ = ["evaluate_run", "train"]
+__all__ = ["evaluate_run", "reproduce", "train"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reidkit.config import configure_scoring, read_layers, read_overrides
-from reidkit.config.schema import only
+from reidkit.config.schema import last_name, only
 from reidkit.errors import UsageError, suggest
 from reidkit.files import FORMAT
 from reidkit.inference import Model
@@ -27,10 +27,8 @@ def evaluate_run(run: str | Path, overrides: Sequence[str] = (), *, registry: Re
         if key not in CHANGEABLE:
             raise UsageError(f"'{key}' cannot be set for evaluation. {suggest(key, CHANGEABLE)}")
     stored = read_layers(folder.config)
-    trained_on = stored[-1].value["data"]["name"]
     # The training device may not exist here, and another data set brings its own protocol.
-    named = changes.value.get("data")
-    same_set = (named.get("name", trained_on) if isinstance(named, dict) else named or trained_on) == trained_on
+    same_set = last_name([*stored, changes], "data") == last_name(stored, "data")
     kept = ("format", "data", "evaluation") if same_set else ("format",)
     scoring = configure_scoring([*only(stored, kept), changes], registry)
 
@@ -41,6 +39,7 @@ def evaluate_run(run: str | Path, overrides: Sequence[str] = (), *, registry: Re
             f"The model trained on {len(seen)} of these test images, such as {min(seen)}, so its score would be "
             "false. A model can be scored only on its own trial."
         )
+    named = changes.value.get("data")
     size = scoring.config.data.size if isinstance(named, dict) and "size" in named else None
     preprocessing = replace(model.preprocessing, size=(size[0], size[1])) if size else model.preprocessing
     return {

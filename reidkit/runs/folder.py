@@ -1,6 +1,7 @@
 """The run folder."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -12,12 +13,13 @@ from filelock import FileLock, Timeout
 from yacs.config import CfgNode
 
 from reidkit.errors import UsageError
-from reidkit.files import read_text, write_text
+from reidkit.files import check_format, read_text, replacing, write_text
 from reidkit.inference import MODEL_FILE
 
 FREE_ON_RESUME = (
     "device",
     "data.root",
+    "source.root",
     "train.epochs",
     "train.evaluate_every",
     "train.compile",
@@ -86,6 +88,23 @@ class RunFolder:
             if not self.config.exists():
                 self.write_config(config)
             yield
+
+    def finished_as(self, config: CfgNode) -> bool:
+        return self.results.exists() and yaml.safe_load(read_text(self.config)) == _plain(config)
+
+    def read_results(self) -> dict[str, Any]:
+        results = json.loads(read_text(self.results))
+        check_format(results["format"], self.results)
+        return results
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in read_text(self.metrics).splitlines()]
+
+    def copy_labeling(self, other: "RunFolder") -> None:
+        for checkpoint in other.checkpoints.glob("labeler*.safetensors"):
+            if not (self.checkpoints / checkpoint.name).exists():
+                with replacing(self.checkpoints / checkpoint.name) as scratch:
+                    shutil.copyfile(checkpoint, scratch)
 
     def write_config(self, config: CfgNode) -> None:
         write_text(self.config, config.dump(sort_keys=False, allow_unicode=True, default_flow_style=None, width=120))

@@ -2,13 +2,11 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from reidkit.data import Dataset, Modality
+from reidkit.data import Dataset
 from reidkit.evaluation import label_quality
 from reidkit.files import FORMAT, write_text
 from reidkit.labeling import TrueLabeler
@@ -41,16 +39,14 @@ class Monitor:
     fingerprint: str
     logs: dict[str, list[dict[str, Any]]]
     """Each stage's entries, shared by all the monitors of one run."""
-    linked: bool = False
-    """Whether infrared labels name visible classes."""
     score: Callable[[Encoder], list[dict[str, Any]]] | None = None
     score_every: int = 0
 
     def checkpoint(self, stage: str) -> Checkpoint:
         return Checkpoint(self.folder.checkpoints / f"{stage}.safetensors", self.fingerprint)
 
-    def inspect(self, method: Method, epoch: int | None) -> dict[str, float]:
-        entry = diagnose(self.dataset, method.labels(), self.linked)
+    def inspect(self, method: Method, epoch: int | None) -> dict[str, Any]:
+        entry = {**diagnose(self.dataset, method), **method.notes()}
         if self.score and self.score_every and epoch is not None and (epoch + 1) % self.score_every == 0:
             first = self.score(method.encoder)[0]
             entry |= {f"test/{key}": first[key] for key in ("rank1", "mAP", "mINP")}
@@ -68,18 +64,19 @@ class Monitor:
         logger.info("%s %s | %s", stage, f"epoch {entry['epoch']}" if "epoch" in entry else "final", figures)
 
 
-def diagnose(dataset: Dataset, labels: Mapping[Modality, Tensor], linked: bool) -> dict[str, float]:
+def diagnose(dataset: Dataset, method: Method) -> dict[str, float]:
     """Counts of the labels, and how well they agree with the true identities."""
     entry: dict[str, float] = {}
+    labels, links = method.labels(), method.links()
     truths = {modality: TrueLabeler().read(dataset, modality) for modality in labels}
     for modality, values in labels.items():
         counts = {"clusters": len(values[values >= 0].unique()), "left_out": int((values < 0).sum())}
         figures = counts | label_quality(truths[modality], values)._asdict()
         entry |= {f"{modality}/{name}": figure for name, figure in figures.items()}
-    if linked:
-        visible, infrared = labels["visible"].cpu(), labels["infrared"].cpu()
+    if links is not None:
+        visible, infrared = labels["visible"].cpu(), links.cpu()
         # A class stands for the person who has most images in it.
         people = commonest(truths["visible"], visible, cluster_count(visible))
         entry["infrared/accuracy"] = float(((infrared >= 0) & (people[infrared] == truths["infrared"])).double().mean())
-        entry["infrared/empty_classes"] = len(people) - entry["infrared/clusters"]
+        entry["infrared/empty_classes"] = len(people) - len(infrared[infrared >= 0].unique())
     return entry

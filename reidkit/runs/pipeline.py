@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,24 +9,25 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
+from torch import Tensor
+
 import reidkit
 from reidkit.config import Experiment, configure, read_layers, read_overrides
-from reidkit.crossmodal import Handover, NoAssigner, TrueAssigner
-from reidkit.data import MODALITIES, ImageSet, Modality
+from reidkit.crossmodal import CrossModal, Handover, NoAssigner, TrueAssigner
+from reidkit.data import MODALITIES, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
 from reidkit.files import FORMAT
 from reidkit.inference import Model
-from reidkit.labeling import GivenLabeler, SelfTraining, TrueLabeler
-from reidkit.labeling.self_training import ClusterContrast
+from reidkit.labeling import FixedLabels, GivenLabeler, Labeler, SelfTraining, TrueLabeler
 from reidkit.labeling.table import write_labels
 from reidkit.labels import renumber, require_clusters
 from reidkit.models import Architecture, Encoder
-from reidkit.models.weights import load_weights
+from reidkit.models.weights import Weights, starting_encoder
 from reidkit.registry import Registry
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.monitor import Monitor, diagnose
 from reidkit.runs.scorer import Scorer
-from reidkit.training import Method, Procedure, Stage, TrainedLabeler
+from reidkit.training import Method, Procedure, Source, Stage, TrainedLabeler
 from reidkit.training.loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -40,10 +40,12 @@ def train(
     output: str | Path | None = None,
     resume: bool = False,
     registry: Registry | None = None,
+    labeled_by: Path | None = None,
 ) -> dict[str, Any]:
     """Do what `reidkit train` does, and return the contents of results.json.
 
-    When resuming, `config` may be None, for the run's own.
+    When resuming, `config` may be None, for the run's own. `labeled_by` is a finished run with the very same
+    labeling stage, which is then not trained again.
     """
     if config is None:
         if not (resume and output):
@@ -56,69 +58,89 @@ def train(
     with experiment.runtime.borrowed():
         run = Run(experiment, folder, registry)
         with folder.claimed(experiment.config, resume):
+            if labeled_by:
+                folder.copy_labeling(RunFolder(labeled_by))
             return run.execute()
 
 
 class Run:
     def __init__(self, experiment: Experiment, folder: RunFolder, registry: Registry) -> None:
         """Read everything that could be wrong, before the run folder is made."""
-        self.began = time.perf_counter()
         self.experiment, self.config, self.folder, self.registry = experiment, experiment.config, folder, registry
         self.dataset = dataset = experiment.read_data()
-        for modality in MODALITIES:
+        runtime, last = experiment.runtime, experiment.last_procedure
+        spectra = MODALITIES if isinstance(experiment.method, CrossModal) else experiment.method.spectra
+        for modality in spectra:
             if not dataset.training(modality):
-                raise UsageError(f"{dataset.root} has no {modality} training images.")
-        counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in MODALITIES)
-        runtime = experiment.runtime
+                raise UsageError(
+                    f"{dataset.root} has no {modality} training images. For one spectrum, set method.name=none."
+                )
+        counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in spectra)
         logger.info("Training on %s images (%s, %s) into %s", counts, runtime.device, runtime.precision, folder.path)
-        self.monitor = Monitor(folder, dataset, dataset.fingerprint(), logs={})
+        self.source, source_fingerprint = self._source()
+        self.monitor = Monitor(folder, dataset, dataset.fingerprint() + source_fingerprint, logs={})
         self.given = self._given_labels()
-        method = experiment.method
+        # Built only so that an architecture that does not fit the backbone fails now.
+        self._encoder(experiment.labeler_procedure.model, "none")
         runtime.reseed(self.config.seed, "untrained")
-        untrained = self._encoder(method.model)
-        self.scorer = Scorer(experiment, dataset, method.preprocessing)
+        untrained = self._encoder(last.model)
+        self.scorer = Scorer(experiment, dataset, last.preprocessing)
         # Decoded now, so that a corrupt file is found before the labeler's hours of training.
-        self.images = {modality: self._images(method, modality) for modality in MODALITIES}
-        self.untrained = self.scorer.score(untrained, method.mirror)
+        self.images = {modality: self._load(dataset, last, modality) for modality in spectra}
+        self.untrained = self.scorer.score(untrained, last.mirror)
 
     def execute(self) -> dict[str, Any]:
-        procedure, train = self.experiment.method, self.config.train
-        handover = self._link(self._label())
-        score = partial(self.scorer.score, mirror=procedure.mirror)
-        monitor = replace(self.monitor, linked=True, score=score, score_every=train.evaluate_every)
-        stage = self._stage("train", procedure, train, monitor)
-        method = procedure.train(replace(stage, images=self.images.__getitem__), handover)
+        procedure, last = self.experiment.method, self.experiment.last_procedure
+        handover, method = self._label()
+        if isinstance(procedure, CrossModal):
+            method = procedure.train(self._stage("train", procedure, self.config.train), self._link(handover))
+        assert method is not None
 
         write_labels(self.folder.labels, self.dataset, method.labels())
-        model = Model(method.encoder, self.experiment.backbone_description, procedure.preprocessing, procedure.mirror)
-        model.save(self.folder.model)
+        Model(method.encoder, self.experiment.backbone_description, last.preprocessing, last.mirror).save(
+            self.folder.model
+        )
         results = self._results(method)
         self.folder.write_config(self.config)
         self.folder.write_results(results)
         return results
 
-    def _given_labels(self) -> Handover | None:
+    def _source(self) -> tuple[Source | None, str]:
+        if self.experiment.read_source is None:
+            return None, ""
+        source = self.experiment.read_source()
+        if source.root.samefile(self.dataset.root):
+            raise UsageError("The source set is the data set itself, so its identities would leak. Choose another.")
+        images = self._load(source, self.experiment.labeler_procedure, "visible")
+        labels = TrueLabeler().read(source, "visible").unique(return_inverse=True)[1]
+        return Source(images, labels), f"+{source.fingerprint()}"
+
+    def _given_labels(self) -> dict[Modality, Tensor] | None:
         labeler = self.experiment.labeler
         if not isinstance(labeler, GivenLabeler):
             return None
-        return Handover({each: renumber(labeler.read(self.dataset, each)) for each in self.experiment.method.spectra})
+        return {modality: renumber(labeler.read(self.dataset, modality)) for modality in self.experiment.method.spectra}
 
-    def _label(self) -> Handover:
-        labeler, procedure = self.experiment.labeler, self.experiment.labeler_procedure
-        spectra = self.experiment.method.spectra
-        if isinstance(labeler, GivenLabeler):
-            assert self.given is not None
-            return self.given
+    def _label(self) -> tuple[Handover, Method | None]:
+        """The labeling stage's result, and the method that it trained, if the run will need that."""
+        labeler, procedure, recipe = self.experiment.labeler, self.experiment.labeler_procedure, self.experiment.method
+        if self.given and not recipe.uses_labeler_weights:
+            return Handover(self.given), None
         if isinstance(labeler, TrainedLabeler):
             labels = {}
-            for modality in spectra:
-                stage = self._stage(f"labeler-{modality}", procedure, self.config.labeler, self.monitor)
-                labels[modality] = labeler.train(stage, modality).labels()[modality]
-            return Handover(labels)
-        stage = self._stage("labeler", procedure, self.config.labeler, self.monitor)
-        images = {modality: stage.images(modality) for modality in spectra}
-        method = stage.fit(ClusterContrast(cast(SelfTraining, procedure), stage.encoder(), images, labeler))
-        return Handover(method.labels(), method.encoder, labeler)
+            # Visible comes last, so that its network is the one handed over.
+            for modality in reversed(recipe.spectra):
+                stage = self._stage(f"labeler-{modality}", procedure, self.config.labeler)
+                method = labeler.train(replace(stage, source=self.source), modality)
+                labels[modality], plain = method.labels()[modality], None
+        else:
+            plain = FixedLabels(self.given) if self.given else cast(Labeler, labeler)
+            stage = self._stage("labeler", procedure, self.config.labeler)
+            method = stage.fit(cast(SelfTraining, procedure).method(stage, recipe.spectra, plain))
+            labels = dict(method.labels())
+        if not recipe.uses_labeler_weights:
+            return Handover(labels, labeler=plain), None
+        return Handover(labels, method.encoder, plain), method
 
     def _link(self, handover: Handover) -> Handover:
         for modality, labels in handover.labels.items():
@@ -128,39 +150,47 @@ class Run:
             return replace(handover, true_classes=assigner.read(self.dataset, handover.labels["visible"]))
         return handover if isinstance(assigner, NoAssigner) else replace(handover, assigner=assigner)
 
-    def _stage(self, name: str, procedure: Procedure, length: Any, monitor: Monitor) -> Stage:
-        runtime, config = self.experiment.runtime, self.config
+    def _stage(self, name: str, procedure: Procedure, length: Any) -> Stage:
+        runtime, config, last = self.experiment.runtime, self.config, self.experiment.last_procedure
         runtime.reseed(config.seed, name)
+        monitor, images = self.monitor, partial(self._load, self.dataset, procedure)
+        if procedure.preprocessing == last.preprocessing:
+            images = partial(self.images.__getitem__)
+            if procedure is last or self.experiment.method.uses_labeler_weights:
+                score = partial(self.scorer.score, mirror=procedure.mirror)
+                monitor = replace(monitor, score=score, score_every=config.train.evaluate_every)
         loop = Loop(runtime, monitor, config.seed, config.train.compile, config.train.cuda_graph)
-        images, encoder = partial(self._images, procedure), partial(self._encoder, procedure.model)
-        return Stage(name, procedure, length.epochs, length.steps, images, encoder, loop)
+        encoder = partial(self._encoder, procedure.model)
+        return Stage(name, procedure.optimizer, length.epochs, length.steps, images, encoder, loop)
 
-    def _images(self, procedure: Procedure, modality: Modality) -> ImageSet:
-        records, device = self.dataset.training(modality), self.experiment.runtime.device
-        return ImageSet.load(self.dataset.root, records, procedure.preprocessing, device)
+    def _load(self, dataset: Dataset, procedure: Procedure, modality: Modality) -> ImageSet:
+        device = self.experiment.runtime.device
+        return ImageSet.load(dataset.root, dataset.training(modality), procedure.preprocessing, device)
 
-    def _encoder(self, architecture: Architecture) -> Encoder:
+    def _encoder(self, architecture: Architecture, weights: Weights | None = None) -> Encoder:
         backbone, runtime = self.experiment.backbone(), self.experiment.runtime
-        load_weights(backbone, self.experiment.weights)
-        return Encoder(backbone, architecture, bf16=runtime.bf16).to(runtime.device)
+        encoder = starting_encoder(backbone, architecture, weights or self.experiment.weights, bf16=runtime.bf16)
+        return encoder.to(runtime.device)
 
     def _results(self, method: Method) -> dict[str, Any]:
         experiment, config = self.experiment, self.config
         truths = isinstance(experiment.labeler, TrueLabeler) + 2 * isinstance(experiment.assigner, TrueAssigner)
-        unlabelled = "given labels" if self.given else "unsupervised"
+        unlabelled = "given labels" if self.given else "domain-adaptive" if self.source else "unsupervised"
+        labelled = "semi-supervised" if isinstance(experiment.method, CrossModal) else "supervised"
         names = {"labeler": config.labeler.name, "assigner": config.assigner.name, "method": config.method.name}
         return {
             "format": FORMAT,
-            "results": self.scorer.score(method.encoder, experiment.method.mirror),
+            "results": self.scorer.score(method.encoder, experiment.last_procedure.mirror),
             "untrained": self.untrained,
-            "labels": diagnose(self.dataset, method.labels(), linked=True),
-            "setting": (unlabelled, "semi-supervised", "true links", "supervised")[truths],
+            "labels": diagnose(self.dataset, method),
+            "setting": (unlabelled, labelled, "true links", "supervised")[truths],
+            "source": config.source.name,
             "checkpoint": "last epoch",
             "data": {"name": config.data.name, **self.dataset.details, "fingerprint": self.monitor.fingerprint},
             "seed": config.seed,
             "device": str(experiment.runtime.device),
             "precision": experiment.runtime.precision,
-            "seconds": time.perf_counter() - self.began,
+            "training_seconds": sum(entry.get("seconds", 0) for log in self.monitor.logs.values() for entry in log),
             "plugins": {kind: self.registry.get(kind, name).plugin for kind, name in names.items()},
             "versions": {"reidkit": reidkit.__version__, "python": platform.python_version()}
             | {package: version(package) for package in ("torch", "kornia")},

@@ -1,9 +1,9 @@
 """The one training loop, and what a method or a labeler with its own training is made of."""
 
-from reidkit.training.method import Batch, Draw, Method, Output, Part, Plan
+from reidkit.training.method import Batch, Draw, Method, Output, Part, Plan, Substep
 from reidkit.training.optimizer import Adam
 from reidkit.training.procedure import Procedure, TrainedLabeler
-from reidkit.training.stage import Stage
+from reidkit.training.stage import Source, Stage
 
 __all__ = [
     "Adam",
@@ -14,6 +14,8 @@ __all__ = [
     "Part",
     "Plan",
     "Procedure",
+    "Source",
     "Stage",
+    "Substep",
     "TrainedLabeler",
 ]

@@ -1,9 +1,10 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from itertools import chain
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Observer(Protocol):
     """Whatever watches a stage. It may know true identities, so nothing flows from it back into training."""
 
     def checkpoint(self, stage: str) -> Checkpoint: ...
-    def inspect(self, method: Method, epoch: int | None) -> dict[str, float]: ...
+    def inspect(self, method: Method, epoch: int | None) -> dict[str, Any]: ...
     def record(self, stage: str, position: Position, *, announce: bool) -> None: ...
 
 
@@ -55,7 +56,7 @@ class Loop:
         if position.finished and position.epochs < epochs:
             position = Position(position.epochs, log=position.log[:-1])
 
-        def complete(entry: dict[str, float]) -> None:
+        def complete(entry: dict[str, Any]) -> None:
             position.log.append(entry)
             checkpoint.save(state, position)
             self.observer.record(stage, position, announce=True)
@@ -64,13 +65,14 @@ class Loop:
         with progress(stage, epochs * steps, position.epochs * steps) as advance:
             for epoch in range(position.epochs, epochs):
                 began = time.perf_counter()
-                plan = method.plan(epoch, steps, self.runtime.reseed(self.seed, stage, epoch))
-                optimizer.begin_epoch(epoch)
+                rounds = method.rounds(epoch, steps, self.runtime.reseed(self.seed, stage, epoch))
+                first = next(rounds)
+                optimizer.begin_epoch(epoch, afresh=method.restarts_optimizer)
                 if step is None or run is None:
-                    images = (epochs - epoch) * sum(draw.indices.numel() for draw in plan.values())
+                    images = (epochs - epoch) * steps * sum(draw.indices.shape[1] for draw in first.values())
                     step = Step(method, optimizer, compiled=self._compiles(images))
                     run = self.replayable(step)
-                means = _run_epoch(plan, step, run, advance, f"stage '{stage}', epoch {epoch}")
+                means = _run_epoch(chain([first], rounds), step, run, advance, f"stage '{stage}', epoch {epoch}")
                 if not torch.stack([value.isfinite().all() for value in method.parameters()]).all():
                     raise _diverged("A weight", f"the end of stage '{stage}', epoch {epoch}")
                 entry = {"epoch": epoch, "lr": adam.rate(epoch), **means, **self.observer.inspect(method, epoch)}
@@ -93,7 +95,7 @@ class Loop:
 
 
 def _run_epoch(
-    plan: Plan, step: Step, run: Callable[[Batch], Tensor], advance: Callable[[int], None], where: str
+    rounds: Iterable[Plan], step: Step, run: Callable[[Batch], Tensor], advance: Callable[[int], None], where: str
 ) -> dict[str, float]:
     """The epoch's mean of each value that the step returns."""
     values: list[Tensor] = []
@@ -104,11 +106,14 @@ def _run_epoch(
             raise _diverged(step.names[term], f"{where}, step {index}")
         return table
 
-    for parts in zip(*(draw.parts() for draw in plan.values()), strict=True):
-        values.append(run(dict(zip(plan, parts, strict=True))))
-        advance(1)
-        if len(values) % CHECK_EVERY == 0:
-            check()
+    for plan in rounds:
+        for parts in zip(*(draw.parts() for draw in plan.values()), strict=True):
+            batch = dict(zip(plan, parts, strict=True))
+            values.append(run(batch))
+            step.method.after_step(batch)
+            advance(1)
+            if len(values) % CHECK_EVERY == 0:
+                check()
     return dict(zip(step.names, check().mean(dim=0).tolist(), strict=True))
 
 

@@ -19,12 +19,19 @@ class Adam:
     weight_decay: Weight = 5e-4
     warmup_epochs: Natural = 0
     """Epoch e of the warm-up has (e + 1) / warmup_epochs of the rate."""
+    warmup_from: Fraction | None = None
+    """If set, the warm-up instead rises from this share, and reaches the whole rate just after its last epoch."""
     milestones: tuple[Natural, ...] = (20, 40)
     """The epochs from which the rate is multiplied by `decay` once more."""
     decay: Fraction = 0.1
 
     def rate(self, epoch: int) -> float:
-        warmth = min(1.0, (epoch + 1) / max(1, self.warmup_epochs))
+        if epoch >= self.warmup_epochs:
+            warmth = 1.0
+        elif self.warmup_from is None:
+            warmth = (epoch + 1) / self.warmup_epochs
+        else:
+            warmth = self.warmup_from + (1 - self.warmup_from) * epoch / self.warmup_epochs
         return self.lr * warmth * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
 
 
@@ -50,7 +57,10 @@ class ScheduledAdam:
                 "exp_avg_sq": torch.zeros_like(value),
             }
 
-    def begin_epoch(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int, *, afresh: bool = False) -> None:
+        if afresh:
+            for tensor in self.state().values():
+                tensor.zero_()
         for group in self.adam.param_groups:
             group["lr"].fill_(self.options.rate(epoch) * group["factor"])
 

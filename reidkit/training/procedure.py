@@ -37,6 +37,11 @@ class Procedure:
 class TrainedLabeler(Procedure):
     """A labeler that is a training procedure of its own."""
 
+    def check_source(self, given: bool) -> None:
+        """Raise ValueError if the labeler cannot work with, or without, a source set."""
+        if given:
+            raise ValueError("it takes no source set. Unset source.name.")
+
     def train(self, stage: "Stage", modality: Modality) -> Method:
         """Fit one or more methods on one spectrum, and return the one that holds the final labels."""
         raise NotImplementedError

@@ -2,12 +2,11 @@
 
 import importlib.util
 import shutil
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from reidkit.training.method import Batch, Method, Output
+from reidkit.training.method import Batch, Method
 from reidkit.training.optimizer import ScheduledAdam
 
 COMPILE_FROM_IMAGES = 500_000
@@ -25,18 +24,30 @@ def worth_compiling(device: torch.device, images: int) -> bool:
 class Step:
     def __init__(self, method: Method, optimizer: ScheduledAdam, *, compiled: bool = False) -> None:
         self.method, self.optimizer = method, optimizer
-        self.forward: Callable[[Batch], Output] = torch.compile(method.forward, dynamic=False) if compiled else method
+        self.substeps = [
+            (torch.compile(forward, dynamic=False) if compiled else forward, update)
+            for forward, update in method.substeps()
+        ]
         self.names: list[str] = []
         """Of the values that a call returns."""
 
     def __call__(self, batch: Batch) -> Tensor:
-        """Train on one batch. The total loss, its terms and the statistics come back, still on the device."""
-        output = self.forward(batch)
-        losses = torch.stack([output.losses[name] for name in self.method.loss_names])
-        total = (losses * self.method.loss_weights).sum()
-        total.backward()
-        self.optimizer.step()
-        self.names = [*(f"loss/{name}" for name in self.method.loss_names), "loss", *output.statistics]
+        """Train on one batch. The loss terms, their total and the statistics come back, still on the device."""
+        weights = dict(zip(self.method.loss_names, self.method.loss_weights, strict=True))
+        terms: dict[str, Tensor] = {}
+        statistics: dict[str, Tensor] = {}
+        totals = []
+        for forward, update in self.substeps:
+            output = forward(batch)
+            losses = torch.stack(list(output.losses.values()))
+            totals.append((losses * torch.stack([weights[name] for name in output.losses])).sum())
+            totals[-1].backward()
+            self.optimizer.step()
+            with torch.no_grad():
+                update(batch, output)
+            terms.update({f"loss/{name}": loss for name, loss in output.losses.items()})
+            statistics.update(output.statistics)
         with torch.no_grad():
-            self.method.update(batch, output)
-            return torch.stack([*losses, total, *output.statistics.values()])
+            values = {**terms, "loss": torch.stack(totals).sum(), **statistics}
+            self.names = list(values)
+            return torch.stack(list(values.values()))

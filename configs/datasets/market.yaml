@@ -1,0 +1,3 @@
+# Add data.root=FOLDER to the command.
+data:
+  name: market

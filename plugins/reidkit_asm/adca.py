@@ -1,0 +1,80 @@
+"""ADCA: cross-modality memory aggregation."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from reidkit.arrays import row_blocks
+from reidkit.augmentation import View
+from reidkit.crossmodal import Handover
+from reidkit.dual import DualContrast, DualMethod
+from reidkit.labeling import DualTraining, dual_view
+from reidkit.labels import cluster_count
+from reidkit.models import Architecture
+from reidkit.options import Fraction
+from reidkit.training import Method, Plan, Stage
+
+MODEL = replace(DualTraining.model, non_local=0)
+AUGMENTED_VIEW = dual_view(jitter=False, channels="channel_exchange")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ADCA(DualMethod):
+    """ADCA: each epoch, a visible cluster's memory is pulled to the infrared one that its images vote for."""
+
+    model: Architecture = MODEL
+    augmented_view: View = AUGMENTED_VIEW
+    vote_threshold: Annotated[float, Field(ge=-1, le=1)] = 0.5
+    infrared_share: Fraction = 0.9
+    self_training: ClassVar[DualTraining] = DualTraining(model=MODEL, augmented_view=AUGMENTED_VIEW)
+
+    def train(self, stage: Stage, handover: Handover) -> Method:
+        return stage.fit(AggregatedContrast(self, stage, handover))
+
+
+class AggregatedContrast(DualContrast):
+    def __init__(self, options: ADCA, stage: Stage, handover: Handover) -> None:
+        super().__init__(options, stage, handover, handover.relabeler())
+        self.options = options
+        self.partners = nn.Buffer(torch.full((len(self.spectra["infrared"].memory.bank),), -1))
+        """The visible cluster that each infrared one was joined with."""
+
+    def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
+        features, (visible, infrared) = self.relabel(), self.spectra.values()
+        votes = count_votes(
+            features["visible"], visible.labels, features["infrared"], infrared.labels, self.options.vote_threshold
+        )
+        rows, columns = greedy_pairs(votes).unbind(dim=1)
+        bank = visible.memory.bank
+        bank[rows] = bank[rows].lerp(infrared.memory.bank[columns], self.options.infrared_share)
+        self.partners.fill_(-1)[columns] = rows
+        return self.draw(self.labels(), steps, rng)
+
+    def links(self) -> Tensor:
+        return self.partners[self.spectra["infrared"].labels]
+
+
+def count_votes(first: Tensor, first_labels: Tensor, second: Tensor, second_labels: Tensor, threshold: float) -> Tensor:
+    """For each pair of clusters, how many pairs of their images are at least this similar."""
+    votes = first_labels.new_zeros(cluster_count(first_labels) + 1, cluster_count(second_labels) + 1)
+    for block in row_blocks(len(first), len(second)):
+        close = (first[block] @ second.T >= threshold).int()
+        by_cluster = close.new_zeros(len(close), votes.shape[1]).index_add_(1, second_labels + 1, close)
+        votes.index_add_(0, first_labels[block] + 1, by_cluster.long())
+    return votes[1:, 1:]
+
+
+def greedy_pairs(votes: Tensor) -> Tensor:
+    """(row, column) pairs by falling count, with each row and column used at most once."""
+    candidates = votes.nonzero()
+    pairs: dict[int, int] = {}
+    taken: set[int] = set()
+    for row, column in candidates[votes[votes > 0].argsort(descending=True, stable=True)].tolist():
+        if row not in pairs and column not in taken:
+            pairs[row] = column
+            taken.add(column)
+    return candidates.new_tensor(list(pairs.items())).view(-1, 2)

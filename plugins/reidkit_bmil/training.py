@@ -1,0 +1,164 @@
+"""BMIL's two stages. The second adds a step on clusters that span both spectra."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reidkit import UsageError
+from reidkit.augmentation import View
+from reidkit.clustering import dbscan
+from reidkit.crossmodal import Handover
+from reidkit.data import MODALITIES, Modality
+from reidkit.dual import DualMethod
+from reidkit.labeling import (
+    ClusterContrast,
+    DbscanOptions,
+    DualTraining,
+    FixedLabels,
+    Labeler,
+    MemoryOptions,
+    dual_view,
+)
+from reidkit.labels import cluster_count, commonest, renumber
+from reidkit.models import Architecture, Encoder
+from reidkit.options import Weight
+from reidkit.samplers import CrossCameraSampler, Sampler, Several
+from reidkit.training import Batch, Method, Output, Plan, Stage, Substep
+from reidkit_bmil.distance import balanced_graph
+from reidkit_bmil.memory import PrototypeMemory, update_with_hardest
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoBankTraining(DualTraining):
+    model: Architecture = replace(DualTraining.model, bn_group_size=192)
+    memory: MemoryOptions = MemoryOptions(rule="mean")
+    infrared_sampler: Sampler = CrossCameraSampler(batch_size=128, instances=16)
+    hinge: Weight = 0.2
+    """The loss against the mean bank counts only above this."""
+    halves: bool = True
+    """Whether each epoch clusters a random half of the visible images, as on SYSU-MM01, which has twice as many."""
+
+    def method(self, stage: Stage, spectra: Sequence[Modality], labeler: Labeler) -> Method:
+        return TwoBankContrast(self, stage, stage.encoder(), labeler)
+
+
+JITTERED: View = dual_view(jitter=True, channels="adaptive_gray")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BMIL(TwoBankTraining, DualMethod):
+    """BMIL: clusters both spectra together, with balanced neighbours, so it needs no matching."""
+
+    clustering: DbscanOptions = DbscanOptions()
+    candidates: Several = 50
+    """How many prototypes compete for each sample."""
+    global_weight: Weight = 1.0
+    self_training: ClassVar[TwoBankTraining] = TwoBankTraining(infrared_view=JITTERED)
+
+    def train(self, stage: Stage, handover: Handover) -> Method:
+        return stage.fit(GlobalContrast(self, stage, handover))
+
+
+class TwoBankContrast(ClusterContrast):
+    """Each cluster has a mean row and a hard row."""
+
+    def __init__(
+        self,
+        options: TwoBankTraining,
+        stage: Stage,
+        encoder: Encoder,
+        labeler: Labeler,
+        weights: Mapping[str, float] = {},
+    ) -> None:
+        super().__init__(options, encoder, {each: stage.images(each) for each in MODALITIES}, labeler, weights)
+        self.hinge, self.halves = options.hinge, options.halves
+        self.hard = {modality: copy.deepcopy(spectrum.memory) for modality, spectrum in self.spectra.items()}
+        self.hard_banks = nn.ModuleList(self.hard.values())
+
+    def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
+        features, count = self.extract(), len(self.spectra["visible"].images)
+        own = spare = torch.arange(count)
+        if self.halves:
+            own, spare = (half.sort().values for half in torch.from_numpy(rng.permutation(count)).chunk(2))
+        for modality, spectrum in self.spectra.items():
+            whole = modality == "infrared" or isinstance(self.labeler, FixedLabels)
+            spectrum.relabel(self.labeler, features[modality], None if whole else own)
+            self.hard[modality].load_state_dict(spectrum.memory.state_dict())
+        return {**self.draw(self.labels(), steps, rng), **self.plan_further(features, spare, steps, rng)}
+
+    def plan_further(
+        self, features: Mapping[Modality, Tensor], spare: Tensor, steps: int, rng: np.random.Generator
+    ) -> Plan:
+        return {}
+
+    def forward(self, batch: Batch) -> Output:
+        own = super().forward(batch)
+        losses = {
+            str(each): (self.hard[each](*own.features[each]) + F.relu(own.losses[each] - self.hinge)) / 2
+            for each in MODALITIES
+        }
+        return own._replace(losses=losses)
+
+    def update(self, batch: Batch, output: Output) -> None:
+        for modality, spectrum in self.spectra.items():
+            update_with_hardest(spectrum.memory, self.hard[modality], *output.features[modality])
+
+
+class GlobalContrast(TwoBankContrast):
+    def __init__(self, options: BMIL, stage: Stage, handover: Handover) -> None:
+        encoder = handover.continued(stage.encoder())
+        super().__init__(options, stage, encoder, handover.relabeler(), {"global": options.global_weight})
+        self.clustering, self.joined = options.clustering, options.global_weight > 0
+        self.sizes = [len(spectrum.images) for spectrum in self.spectra.values()]
+        self.global_labels = nn.Buffer(torch.full((sum(self.sizes),), -1))
+        memory = {"temperature": options.memory.temperature, "momentum": options.memory.momentum}
+        self.prototypes = PrototypeMemory(sum(self.sizes) // 2, encoder.width, **memory, candidates=options.candidates)
+
+    def plan_further(
+        self, features: Mapping[Modality, Tensor], spare: Tensor, steps: int, rng: np.random.Generator
+    ) -> Plan:
+        if not self.joined:
+            return {}
+        options, (visible, infrared) = self.clustering, self.global_labels.fill_(-1).split(self.sizes)
+        graph = balanced_graph(
+            features["visible"][spare], features["infrared"], k1=options.k1, k2=options.k2, eps=options.eps
+        )
+        found = renumber(dbscan(graph, eps=options.eps, min_samples=options.min_samples))
+        visible[spare], infrared[:] = found.split([len(spare), len(infrared)])
+        if cluster_count(found) < 2 or min(cluster_count(visible), cluster_count(infrared)) == 0:
+            raise UsageError(
+                f"Clustering both spectra together gave {cluster_count(found)} clusters, with {int((found < 0).sum())} "
+                f"of {len(found)} images left out. Training needs at least 2, and images of both spectra in them. "
+                "Change method.clustering.eps or method.clustering.k1."
+            )
+        self.prototypes.reset(torch.cat(list(features.values())), torch.cat([2 * visible, 2 * infrared + 1]))
+        return self.draw({"visible": visible, "infrared": infrared}, steps, rng, "global")
+
+    def substeps(self) -> Sequence[Substep]:
+        return [*super().substeps(), *([Substep(self.forward_global, self.update_global)] if self.joined else [])]
+
+    def forward_global(self, batch: Batch) -> Output:
+        encoded = self.encode(batch, "global")
+        return Output(
+            {"global": (self.prototypes(*encoded["visible"]) + self.prototypes(*encoded["infrared"])) / 2}, encoded
+        )
+
+    def update_global(self, batch: Batch, output: Output) -> None:
+        for offset, (features, clusters) in enumerate(output.features.values()):
+            self.prototypes.update(features, 2 * clusters + offset)
+
+    def links(self) -> Tensor | None:
+        """Through the global clusters. With halves, their visible images have labels only after the last epoch."""
+        visible, infrared = self.global_labels.split(self.sizes)
+        classes = commonest(self.spectra["visible"].labels, visible, cluster_count(self.global_labels) + 1)
+        return classes[infrared] if (classes >= 0).any() else None
+
+    def notes(self) -> Mapping[str, float]:
+        visible, infrared = (set(each.tolist()) - {-1} for each in self.global_labels.split(self.sizes))
+        return {"global/clusters": len(visible | infrared), "global/mixed_clusters": len(visible & infrared)}

@@ -1,0 +1,143 @@
+"""HCD's edits of two label banks after each step: sub-clusters, nested in clusters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from reidkit.options import Count, Fraction, Weight
+from reidkit_hcd.propagation import mutual, propagate
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    window: Count = 64
+    attach_neighbours: Count = 20
+    group_neighbours: Count = 30
+    """For splitting and merging."""
+    least_similarity: Fraction = 0.45
+    least_flow: Weight = 0.25
+    """How much propagation must reach a node for it to be joined."""
+    split_above: Count = 4
+    anchors: Count = 8
+    anchor_similarity: tuple[Fraction, Fraction] = (0.4, 0.8)
+    split_affinity: Literal["released", "masked"] = "released"
+    """The released code exponentiates twice for sub-clusters, and weights masked pairs. `masked` does neither."""
+
+    def update(
+        self, bank: Tensor, subclusters: Tensor, clusters: Tensor, rows: Tensor, sources: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Both banks after editing around the batch's `rows`. The first `sources` rows always stand alone."""
+        batch = Windows(self, bank, rows.new_tensor(list(dict.fromkeys(rows.tolist()))))
+        subclusters, clusters = (self._attach(labels, batch, sources) for labels in (subclusters, clusters))
+        alone = torch.arange(len(bank), device=bank.device)
+        subclusters = self._split_each(subclusters, alone, batch, fewest=2, shape=torch.exp)
+        subclusters = self._merge(subclusters, batch, clusters[batch.members] == clusters[batch.rows, None])
+        clusters = self._split_each(clusters, subclusters, batch, fewest=3, shape=torch.clone)
+        return subclusters, self._merge(clusters, batch, batch.members >= sources)
+
+    def _attach(self, labels: Tensor, batch: "Windows", sources: int) -> Tensor:
+        position, flow = batch.best
+        detached = labels.index_put((batch.rows,), len(labels) + torch.arange(len(batch.rows), device=labels.device))
+        joins = (position < self.attach_neighbours) & (flow > self.least_flow) & (batch.best_rows >= sources)
+        return _fuse(detached, batch.rows[joins], batch.best_rows[joins])
+
+    def _split_each(
+        self, labels: Tensor, parts: Tensor, batch: "Windows", fewest: int, shape: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Split the group of each batch row in turn. Each of the `parts` moves as a whole."""
+        labels, fresh, settled = labels.clone(), int(labels.max()) + 1, set()
+        for row in batch.rows.tolist():
+            if (label := int(labels[row])) in settled:
+                continue
+            members = (labels == label).nonzero()[:, 0]
+            groups = None
+            if len(members) > self.split_above:
+                nodes, means = _means(batch.bank[members], parts[members])
+                groups = self.split(means @ means.T, shape) if len(means) >= fewest else None
+            if groups is None:
+                settled.add(label)
+            else:
+                labels[members] = fresh + groups[nodes]
+                fresh += self.anchors
+        return labels
+
+    def split(self, similarity: Tensor, shape: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """Each node's anchor among the density peaks, or None if there is only one peak."""
+        density = similarity.sum(dim=1)
+        to_denser = similarity.where(density > density[:, None], -torch.inf).amax(dim=1)
+        values, order = to_denser.sort(descending=True, stable=True)
+        low, high = self.anchor_similarity
+        anchors = [int(density.argmax()), *order[(values > low) & (values < high)].tolist()][: self.anchors]
+        if len(anchors) < 2:
+            return None
+        mask = mutual(similarity, self.group_neighbours)
+        if self.split_affinity == "released":
+            affinity = torch.exp(2 * mask * shape(similarity) - 2)
+        else:
+            affinity = mask * torch.exp(2 * similarity - 2)
+        return propagate(affinity.fill_diagonal_(0), anchors).argmax(dim=1)
+
+    def _merge(self, labels: Tensor, batch: "Windows", eligible: Tensor) -> Tensor:
+        """Every batch row proposes labels from its window, all from the same state."""
+        seen = labels[batch.members]
+        repeats = (seen[:, :, None] == seen[:, None, 1:]).tril(diagonal=-2).any(dim=2)
+        involved = torch.isin(labels, seen)
+        _, means = _means(batch.bank[involved], labels[involved])
+        vectors = means[seen.unique(return_inverse=True)[1]]
+        vectors[:, 0] = batch.bank[batch.rows]
+        affinity = torch.exp(2 * vectors @ vectors.mT - 2)
+        affinity.diagonal(dim1=1, dim2=2).fill_(1)
+        # A position whose label came earlier is no node, so it is cut off from the graph.
+        affinity *= batch.edges(self.group_neighbours) & ~repeats[:, :, None] & ~repeats[:, None, :]
+        proposed = eligible & (propagate(affinity, [0])[..., 0] > self.least_flow)
+        proposed[:, 0] = True
+        proposed &= (proposed & (seen == labels[batch.best_rows, None])).any(dim=1, keepdim=True)
+        return _fuse(labels, batch.rows[:, None].expand_as(seen)[proposed], batch.members[proposed])
+
+
+class Windows:
+    """The nearest memory rows of each distinct batch row, which is itself first."""
+
+    def __init__(self, options: Dynamics, bank: Tensor, rows: Tensor) -> None:
+        self.options, self.bank, self.rows = options, bank, rows
+        scores = (bank[rows] @ bank.T).scatter_(1, rows[:, None], torch.inf)
+        self.members = scores.topk(min(options.window, len(bank)), dim=1).indices
+        vectors = bank[self.members]
+        self.similarity = vectors @ vectors.mT
+
+    def edges(self, k: int) -> Tensor:
+        return mutual(self.similarity, k) & (self.similarity > self.options.least_similarity)
+
+    @cached_property
+    def best(self) -> tuple[Tensor, Tensor]:
+        """The position that propagation reaches most, and how much. It is 0, the row itself, if none is reached."""
+        affinity = torch.exp(2 * self.similarity - 2) * self.edges(self.options.attach_neighbours)
+        flows = propagate(affinity, [0])[..., 0]
+        flows[:, 0] = 0
+        flow, position = flows.max(dim=1)
+        return position, flow
+
+    @cached_property
+    def best_rows(self) -> Tensor:
+        return self.members.gather(1, self.best[0][:, None])[:, 0]
+
+
+def _means(vectors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each vector's group, in order of label, and each group's plain mean."""
+    _, groups, sizes = labels.unique(return_inverse=True, return_counts=True)
+    return groups, vectors.new_zeros(len(sizes), vectors.shape[1]).index_add_(0, groups, vectors) / sizes[:, None]
+
+
+def _fuse(labels: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Join the groups of each pair of rows, transitively. The result is numbered below the number of rows."""
+    names, groups = labels.unique(return_inverse=True)
+    edges = groups[first].cpu().numpy(), groups[second].cpu().numpy()
+    _, components = connected_components(coo_array((np.ones(len(first), bool), edges), shape=(len(names),) * 2))
+    return torch.from_numpy(components).to(labels)[groups]

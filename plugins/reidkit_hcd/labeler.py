@@ -1,0 +1,76 @@
+"""HCD's options and its training."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from reidkit.clustering import cluster
+from reidkit.data import Modality
+from reidkit.labeling import HybridContrast, HybridTraining
+from reidkit.models import Architecture
+from reidkit.options import Count
+from reidkit.samplers import CrossCameraSampler
+from reidkit.training import Batch, Method, Plan, Stage
+from reidkit_hcd.dynamics import Dynamics
+from reidkit_hcd.sampler import LeastVisitedSampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class HCD(HybridTraining):
+    """HCD: SpCL's memory, clustered once, with its labels then split and merged at every step."""
+
+    k1: Count = 20
+    min_samples: Count = 3
+    dynamics: Dynamics = Dynamics()
+    model: Architecture = Architecture(pooling="learned_gem", bn_group_size=16)
+    sampler: CrossCameraSampler = CrossCameraSampler(batch_size=64, instances=4)
+    epochs: ClassVar[int] = 60
+
+    def train(self, stage: Stage, modality: Modality) -> Method:
+        return stage.fit(DynamicContrast(self, stage, modality))
+
+
+class DynamicContrast(HybridContrast):
+    options: HCD
+
+    def __init__(self, options: HCD, stage: Stage, modality: Modality) -> None:
+        super().__init__(options, stage, modality)
+        self.subclusters = nn.Buffer(self.memory.labels.clone())
+        self.visits = nn.Buffer(torch.zeros(len(self.images), dtype=torch.long))
+        self.frozen = True
+
+    def start(self) -> None:
+        super().start()
+        options = self.options
+        self.set_clusters(
+            cluster(self.target_rows, k1=options.k1, k2=options.k2, eps=options.eps, min_samples=options.min_samples)
+        )
+        self.subclusters.copy_(self.memory.labels)
+
+    def rounds(self, epoch: int, steps: int, rng: np.random.Generator) -> Iterator[Plan]:
+        """The first epoch is one round on frozen labels. Later rounds are each about one pass over the clusters."""
+        self.frozen, shape = epoch == 0, self.options.sampler
+        while steps:
+            sizes = self.memory.labels[self.classes :].unique(return_counts=True)[1]
+            one_pass = int(torch.where(sizes > 1, shape.instances, 1).sum()) // shape.batch_size + 1
+            length = steps if self.frozen else min(steps, one_pass)
+            sampler = LeastVisitedSampler(
+                **asdict(shape),
+                visits=self.visits.cpu().numpy().copy(),
+                subclusters=self.subclusters[self.classes :].cpu().numpy(),
+            )
+            plan = self.draw(sampler, length, rng)
+            self.visits.add_(plan["target"].indices.flatten().bincount(minlength=len(self.visits)).to(self.visits))
+            steps -= length
+            yield plan
+
+    def after_step(self, batch: Batch) -> None:
+        if not self.frozen:
+            banks = self.subclusters, self.memory.labels
+            edited = self.options.dynamics.update(self.memory.bank, *banks, batch["target"].labels, self.classes)
+            for bank, labels in zip(banks, edited, strict=True):
+                bank.copy_(labels)

@@ -1,0 +1,25 @@
+"""MMT's rule for DBSCAN's eps."""
+
+import torch
+from torch import Tensor
+
+from reidkit.clustering.jaccard import jaccard_distance, overlaps
+from reidkit.clustering.reciprocal import reciprocal_vectors
+
+ZERO = 1e-6
+"""A distance that is zero on paper comes out below this."""
+
+
+def radius_from_share(features: Tensor, share: float = 0.0016, *, k1: int = 20, k2: int = 6) -> float:
+    """The mean of the smallest `share` of the non-zero Jaccard distances between unit rows."""
+    vectors, _ = reciprocal_vectors(features, k1, k2, "classic")
+    pairs = len(features) * (len(features) - 1) // 2
+    most, smallest = max(1, round(share * pairs)), features.new_empty(0)
+    for _, overlap in overlaps(vectors, vectors.size):
+        distances = jaccard_distance(overlap[overlap > 0])
+        pairs -= int((distances < ZERO).sum())
+        smallest = torch.cat([smallest, distances[distances >= ZERO]])
+        smallest = smallest.topk(min(most, len(smallest)), largest=False).values
+    wanted = max(1, round(share * pairs))
+    # Pairs that share no neighbour are at distance 1.
+    return (float(smallest[:wanted].sum()) + max(0, wanted - len(smallest))) / wanted

@@ -1,0 +1,7 @@
+# Unsupervised HCD on MSMT17. Add source.name=market source.root=FOLDER to adapt from a labelled set.
+_BASE_: [../../configs/datasets/msmt17.yaml, ../../configs/models/resnet50.yaml]
+labeler:
+  name: hcd
+  steps: 800
+method:
+  name: none
