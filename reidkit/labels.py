@@ -36,7 +36,7 @@ def require_clusters(labels: Tensor, modality: str) -> int:
         raise UsageError(
             f"Training needs at least 2 clusters, but the {len(labels)} {modality} images gave {count}, with "
             f"{left_out} left out. With a DBSCAN labeler, {direction} labeler.eps, or set labeler.k1 near the number "
-            "of images of one person."
+            "of images of one person. A very short labeler training can do worse than none (labeler.epochs=0)."
         )
     return count
 

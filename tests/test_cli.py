@@ -36,8 +36,9 @@ def test_train_resume_evaluate_and_load(tmp_path, monkeypatch, capsys):
         row = [model, "all", "10", f"{100 * stored[key][0]['rank1']:.1f}"]
         assert row in [line.split()[:4] for line in printed.splitlines()]
 
-    assert main(["train", "--resume", "--output", str(run)]) == 0
-    assert "restored after 1 epochs" in capsys.readouterr().err
+    for naming in (["--output", str(run)], ["--config", str(run / "config.yaml")]):
+        assert main(["train", "--resume", *naming]) == 0
+        assert "restored after 1 epochs" in capsys.readouterr().err
     assert main(["evaluate", str(run), "--json", "device=cpu", "precision=fp32"]) == 0
     assert json.loads(capsys.readouterr().out)["results"] == stored["results"]
 

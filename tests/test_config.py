@@ -140,6 +140,13 @@ def test_shared_settings_reach_every_stage_unless_the_stage_is_set_as_late(load)
     assert load("labeler.name=dbscan", file=file).labeler_procedure.size == (96, 48)
 
 
+def test_a_source_set_can_be_unset_and_its_options_are_never_ignored(load):
+    file = written(f"_BASE_: {SYSU}\nsource: {{name: market, root: there}}")
+    assert load(file=file).read_source and not load("source.name=null", file=file).read_source
+    with pytest.raises(UsageError, match=r"source\.name is not set"):
+        load("source.root=there", file=written(f"_BASE_: {SYSU}\nsource: {{name: null}}"))
+
+
 def test_any_constructor_gives_keys(load, registry):
     @dataclass
     class Free:

@@ -63,7 +63,6 @@ def test_each_stage_traces_once_as_one_graph_whatever_the_cluster_count(train, m
         counters.append(CompileCounter())
         return compile_(function, **options, backend=counters[-1], fullgraph=True)
 
-    torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", counted)
     run = train(*RECIPES[recipe], *LONGER, "train.compile=true")
     assert len(cluster_counts(run)) > 1

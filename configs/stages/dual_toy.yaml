@@ -1,7 +1,7 @@
 # The two stages of ADCA, PGM, ASM and BMIL, cut down to the toy set and a few minutes on a CPU.
 labeler:
   name: dbscan
-  epochs: 8
+  epochs: 6
   steps: 25
   k1: 12
   eps: 0.5

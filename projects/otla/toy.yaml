@@ -13,6 +13,8 @@ method:
   name: otla
   # In the released order the first epoch trains on random infrared labels, and a run this short never recovers.
   order: assign_first
+  # The paper's 0.1 teaches the infrared classes too slowly for 600 steps.
+  weights: {infrared_identity: 1.0}
   sampler: {classes: 8, instances: 2}
   optimizer: {warmup_epochs: 4, milestones: [16]}
   modality_classifier: {reversal_rate: 5}

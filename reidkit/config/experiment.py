@@ -147,8 +147,9 @@ class _Builder:
     def source(self, labeler: object) -> Callable[[], Dataset] | None:
         layers, reader = self._section("source", "name"), None
         self.tree["source"] = {"name": None}
-        names = section(layers, "name")
-        if names[-1].value is not None if names else any(layer.value for layer in layers):
+        for unsetting in [layer for layer in layers if layer.value.get("name", "") is None][-1:]:
+            layers = [layer for layer in layers if layer.rank >= unsetting.rank]
+        if any(value is not None for layer in layers for value in layer.value.values()):
             self.tree["source"], reader = self.schema.component("dataset", layers, "source")
         try:
             check = labeler.check_source if isinstance(labeler, TrainedLabeler) else TrainedLabeler().check_source

@@ -41,7 +41,9 @@ class RunFolder:
 
     @classmethod
     def default(cls, config: Path, resume: bool) -> "RunFolder":
-        """runs/PROJECT-RECIPE, numbered from the second run on. Resuming takes the latest."""
+        """runs/PROJECT-RECIPE, numbered from the second run on. Resuming takes the latest, or the config's own."""
+        if resume and cls(config.parent).checkpoints.is_dir() and cls(config.parent).config == config:
+            return cls(config.parent)
         name = f"{config.parent.name}-{config.stem}".lstrip(".-")
         latest = None
         for number in count(1):

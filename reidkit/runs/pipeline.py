@@ -55,6 +55,8 @@ def train(
     registry = registry or Registry.discover()
     experiment = configure([*read_layers(config), read_overrides(overrides)], registry)
     folder.check(experiment.config, resume)
+    if resume and not folder.config.exists():
+        logger.info("%s has no run to resume, so a new one starts.", folder.path)
     with experiment.runtime.borrowed():
         run = Run(experiment, folder, registry)
         with folder.claimed(experiment.config, resume):

@@ -101,8 +101,8 @@ def reproduce(
         logger.info("Run %d of %d: %s", number, len(jobs), job.folder.path)
         key = _labeling_key(job.experiment)
         if not job.folder.finished_as(job.experiment.config):
-            shared = labeled.get(key)
-            train(job.config, job.overrides, output=job.folder.path, resume=True, registry=registry, labeled_by=shared)
+            where: dict[str, Any] = {"output": job.folder.path, "resume": job.folder.config.exists()}
+            train(job.config, job.overrides, **where, registry=registry, labeled_by=labeled.get(key))
         labeled.setdefault(key, job.folder.path)
         runs[job.row.name].append(_summarise(job.folder, spec.modes))
     summary = {

@@ -24,6 +24,9 @@ def worth_compiling(device: torch.device, images: int) -> bool:
 class Step:
     def __init__(self, method: Method, optimizer: ScheduledAdam, *, compiled: bool = False) -> None:
         self.method, self.optimizer = method, optimizer
+        if compiled:
+            # Earlier stages' entries count towards the limit after which torch stops compiling a function.
+            torch.compiler.reset()
         self.substeps = [
             (torch.compile(forward, dynamic=False) if compiled else forward, update)
             for forward, update in method.substeps()
