@@ -12,7 +12,9 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
+from reidkit import UsageError
 from reidkit.models import Backbone
+from reidkit.models.weights import load_weights
 
 REPOSITORY = Path(__file__).parents[1]
 GOLDEN = REPOSITORY / "tests" / "golden"
@@ -95,6 +97,16 @@ def restricted(name):
     if not path.exists():
         pytest.skip(f"needs {name} under REIDKIT_TEST_DATA")
     return path
+
+
+def load_imagenet(backbone):
+    """The test skips if the weights are neither cached nor within reach."""
+    try:
+        load_weights(backbone, "imagenet")
+    except UsageError as error:
+        if "Could not download" not in str(error):
+            raise
+        pytest.skip("needs huggingface.co")
 
 
 def assert_near(actual, expected, tolerance=1e-5):

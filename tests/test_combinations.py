@@ -48,9 +48,10 @@ def test_what_cannot_work_is_refused_before_any_training(train, tmp_path, option
     assert not (tmp_path / "run").exists()
 
 
-def test_the_data_set_cannot_be_its_own_source(train, toy_root):
-    with pytest.raises(UsageError, match="would leak"):
-        train("source.name=sysu", f"source.root={toy_root}")
+def test_neither_the_data_set_nor_a_copy_can_be_its_source(train, toy_root):
+    for source in (["source.name=sysu", f"source.root={toy_root}"], ["source.name=toy", "source.scale=tiny"]):
+        with pytest.raises(UsageError, match="would leak"):
+            train(*source)
 
 
 def test_the_second_stage_starts_from_the_first_stages_last_weights(train):

@@ -121,6 +121,14 @@ def test_a_change_of_name_drops_the_old_options_and_keeps_the_stages_length(load
     assert load("labeler.name=spcl", file=file).labeler.eps == 0.3
 
 
+@pytest.mark.parametrize("method", ["otla", "asm", "none"])
+def test_a_change_of_method_drops_the_first_stage_keys_that_only_the_old_one_had(load, method):
+    config = load(f"method.name={method}", file="projects/bmil/regdb.yaml").config
+    assert config.labeler.eps == 0.3 and "halves" not in config.labeler
+    with pytest.raises(UsageError, match=r"Unknown key 'labeler\.halves'"):
+        load(f"method.name={method}", "labeler.halves=true", file="projects/bmil/regdb.yaml")
+
+
 def test_nested_components_switch_by_name_and_keep_their_papers_defaults(load):
     experiment = load("method.metric_loss=cross_entropy", "method.optimizer.lr=0.1", "labeler.sampler.instances=2")
     assert experiment.config.method.metric_loss == {"name": "cross_entropy", "smoothing": 0.0}

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -60,11 +60,12 @@ def test_each_stage_traces_once_as_one_graph_whatever_the_cluster_count(train, m
     compile_, counters = torch.compile, []
 
     def counted(function, **options):
-        counters.append(CompileCounter())
+        counters.append(CompileCounterWithBackend("aot_eager"))
         return compile_(function, **options, backend=counters[-1], fullgraph=True)
 
     monkeypatch.setattr(torch, "compile", counted)
     run = train(*RECIPES[recipe], *LONGER, "train.compile=true")
+    assert_near(log(run)[0]["loss"], log(train(*RECIPES[recipe], *LONGER, name="eager"))[0]["loss"], 1e-3)
     assert len(cluster_counts(run)) > 1
     assert [counter.frame_count for counter in counters] == [1] * len(counters) and len(counters) >= 2
 

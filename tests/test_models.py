@@ -14,17 +14,12 @@ from reidkit.models.non_local import NonLocal
 from reidkit.models.pooling import Pooling
 from reidkit.models.timm_backbone import TimmBackbone
 from reidkit.models.weights import load_weights, starting_encoder
-from support import TinyBackbone, assert_near
+from support import TinyBackbone, assert_near, load_imagenet
 
 
 def test_imagenet_weights_reproduce_torchvisions_network():
     backbone, reference = resnet18(last_stride=2), torchvision.models.resnet18().eval()
-    try:
-        load_weights(backbone, "imagenet")
-    except UsageError as error:
-        if "Could not download" not in str(error):
-            raise
-        pytest.skip("needs huggingface.co")
+    load_imagenet(backbone)
     reference.load_state_dict(load_file(huggingface_hub.try_to_load_from_cache(backbone.imagenet, "model.safetensors")))
     reference.fc = torch.nn.Identity()
     images = torch.randn(2, 3, 64, 32)

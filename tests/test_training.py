@@ -12,10 +12,22 @@ import reidkit
 from reidkit import UsageError, runs
 from reidkit.evaluation import evaluate
 from reidkit.inference import Model
+from reidkit.models import resnet18
 from reidkit.runtime import Runtime
 from reidkit.training.checkpoint import Checkpoint
 from reidkit_otla.method import TransportTraining
-from support import CLUSTERING, PAIRS, assert_near, combination, log, restricted, results, same_weights, write_regdb
+from support import (
+    CLUSTERING,
+    PAIRS,
+    assert_near,
+    combination,
+    load_imagenet,
+    log,
+    restricted,
+    results,
+    same_weights,
+    write_regdb,
+)
 
 REGDB = "projects/otla/regdb.yaml"
 
@@ -77,6 +89,15 @@ def test_training_lowers_the_loss(train):
         for entry in log(train("labeler.name=truth", "train.epochs=10", "train.steps=12"))[:-1]
     ]
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_a_shortened_demo_doubles_the_untrained_rank1_with_no_labels(tmp_path):
+    load_imagenet(resnet18())
+    shorter = ["data.seed=1", "train.epochs=8", "method.optimizer.milestones=[7]", "evaluation.modes=all"]
+    stored = runs.train("projects/otla/toy.yaml", shorter, output=tmp_path / "run")
+    untrained, trained = (stored[key][0]["rank1"] for key in ("untrained", "results"))
+    assert untrained < 0.15 and trained > 2 * untrained
+    assert stored["labels"]["visible/r_plq"] > log(tmp_path / "run")[0]["visible/r_plq"]
 
 
 def test_a_runs_labels_fed_back_as_a_file_give_the_same_model(train):

@@ -77,6 +77,8 @@ class _Builder:
         self.layers = [layer._replace(rank=rank) for rank, layer in enumerate(layers, start=1)]
         self.schema = Schema(registry)
         self.tree: dict[str, Any] = {}
+        self.switch_rank: float = 0
+        """Of the layer that last changed the method. Earlier layers were written for another."""
         check_keys(self.layers, [*options_of(RunKeys), *SECTIONS], "")
 
     def config(self) -> CfgNode:
@@ -103,6 +105,7 @@ class _Builder:
 
     def method(self) -> CrossModal | NoMethod:
         component, kept = self.schema.choose("method", section(self.layers, "method"), "method")
+        self.switch_rank = kept[0].rank if len(kept) < len(self._section("method", "name")) else 0
         layers = kept if component.factory is NoMethod else self._with_shared(kept)
         tree, method = self.schema.instance(component.factory, layers, "method", ["name"])
         self.tree["method"] = {"name": component.name, **tree}
@@ -122,7 +125,11 @@ class _Builder:
             procedure = labeler
         else:
             training = method.self_training
-            tree, labeler = self.schema.instance(factory, kept, "labeler", [*others, *options_of(type(training))])
+            others += options_of(type(training))
+            # Another method's first stage may have had keys that this one's lacks.
+            stale = [layer for layer in kept if layer.rank < self.switch_rank]
+            kept = [*only(stale, [*others, *options_of(factory)]), *kept[len(stale) :]]
+            tree, labeler = self.schema.instance(factory, kept, "labeler", others)
             _expect(labeler, "labeler", GivenLabeler, or_callable=True)
             defaults = Layer(self.schema.describe_options(training), DEFAULTS)
             training_tree, procedure = self._keys(type(training), self._with_shared([defaults, *kept]), "labeler")

@@ -99,9 +99,8 @@ class Run:
         assert method is not None
 
         write_labels(self.folder.labels, self.dataset, method.labels())
-        Model(method.encoder, self.experiment.backbone_description, last.preprocessing, last.mirror).save(
-            self.folder.model
-        )
+        model = Model(method.encoder, self.experiment.backbone_description, last.preprocessing, last.mirror)
+        model.save(self.folder.model)
         results = self._results(method)
         self.folder.write_config(self.config)
         self.folder.write_results(results)
@@ -111,11 +110,12 @@ class Run:
         if self.experiment.read_source is None:
             return None, ""
         source = self.experiment.read_source()
-        if source.root.samefile(self.dataset.root):
+        fingerprint = source.fingerprint()
+        if source.root.samefile(self.dataset.root) or fingerprint == self.dataset.fingerprint():
             raise UsageError("The source set is the data set itself, so its identities would leak. Choose another.")
         images = self._load(source, self.experiment.labeler_procedure, "visible")
         labels = TrueLabeler().read(source, "visible").unique(return_inverse=True)[1]
-        return Source(images, labels), f"+{source.fingerprint()}"
+        return Source(images, labels), f"+{fingerprint}"
 
     def _given_labels(self) -> dict[Modality, Tensor] | None:
         labeler = self.experiment.labeler
@@ -174,18 +174,24 @@ class Run:
         encoder = starting_encoder(backbone, architecture, weights or self.experiment.weights, bf16=runtime.bf16)
         return encoder.to(runtime.device)
 
+    def _setting(self) -> str:
+        experiment = self.experiment
+        true_links = isinstance(experiment.assigner, TrueAssigner)
+        if isinstance(experiment.labeler, TrueLabeler):
+            return "semi-supervised" if isinstance(experiment.method, CrossModal) and not true_links else "supervised"
+        if true_links:
+            return "true links"
+        return "given labels" if self.given else "domain-adaptive" if self.source else "unsupervised"
+
     def _results(self, method: Method) -> dict[str, Any]:
         experiment, config = self.experiment, self.config
-        truths = isinstance(experiment.labeler, TrueLabeler) + 2 * isinstance(experiment.assigner, TrueAssigner)
-        unlabelled = "given labels" if self.given else "domain-adaptive" if self.source else "unsupervised"
-        labelled = "semi-supervised" if isinstance(experiment.method, CrossModal) else "supervised"
         names = {"labeler": config.labeler.name, "assigner": config.assigner.name, "method": config.method.name}
         return {
             "format": FORMAT,
             "results": self.scorer.score(method.encoder, experiment.last_procedure.mirror),
             "untrained": self.untrained,
             "labels": diagnose(self.dataset, method),
-            "setting": (unlabelled, labelled, "true links", "supervised")[truths],
+            "setting": self._setting(),
             "source": config.source.name,
             "checkpoint": "last epoch",
             "data": {"name": config.data.name, **self.dataset.details, "fingerprint": self.monitor.fingerprint},
