@@ -83,7 +83,7 @@ class SoftenedContrast(LinkedContrast):
             (features, labels), targets = own.features[modality], self.soft[modality]
             soft.append(targets.loss(self.spectra[other].memory.logits(features), labels))
             hard.append(matched_loss(self.outlying[other].logits(features), targets.likeliest[labels]))
-        return own._replace(losses={**own.losses, "soft": soft[0] + soft[1], "hard": hard[0] + hard[1]})
+        return Output({**own.losses, "soft": soft[0] + soft[1], "hard": hard[0] + hard[1]}, own.features)
 
     def update(self, batch: Batch, output: Output) -> None:
         for modality, spectrum in self.spectra.items():

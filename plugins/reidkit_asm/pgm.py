@@ -50,7 +50,7 @@ class AlternateContrast(LinkedContrast):
             terms.append(
                 matched_loss(self.spectra[OTHER[modality]].memory.logits(features), self.targets(modality, labels))
             )
-        return own._replace(losses={**own.losses, "cross": terms[0] + terms[1]})
+        return Output({**own.losses, "cross": terms[0] + terms[1]}, own.features)
 
     def update(self, batch: Batch, output: Output) -> None:
         for modality in MODALITIES:

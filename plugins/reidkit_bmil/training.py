@@ -103,7 +103,7 @@ class TwoBankContrast(ClusterContrast):
             str(each): (self.hard[each](*own.features[each]) + F.relu(own.losses[each] - self.hinge)) / 2
             for each in MODALITIES
         }
-        return own._replace(losses=losses)
+        return Output(losses, own.features)
 
     def update(self, batch: Batch, output: Output) -> None:
         for modality, spectrum in self.spectra.items():
