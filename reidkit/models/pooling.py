@@ -9,7 +9,8 @@ PoolingName = Literal["average", "max", "gem", "learned_gem"]
 
 
 def average(maps: Tensor) -> Tensor:
-    return nn.functional.adaptive_avg_pool2d(maps, 1).flatten(1).float()
+    # In this order the gradient comes back channels-last, with no copy of the whole map.
+    return maps.permute(0, 2, 3, 1).mean(dim=(1, 2)).float()
 
 
 class Pooling(nn.Module):

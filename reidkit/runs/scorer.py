@@ -13,7 +13,7 @@ from reidkit.models import Encoder
 
 
 class Scorer:
-    """Holds only the images that some search uses: for SYSU-MM01's single-shot trials, about 60% of them."""
+    """Holds only the images that some search uses: for SYSU-MM01's single-shot trials, about two thirds of them."""
 
     def __init__(self, scoring: Scoring, dataset: Dataset, preprocessing: Preprocessing) -> None:
         self.searches, self.reranked = scoring.evaluator(dataset), scoring.config.evaluation.rerank
