@@ -11,7 +11,7 @@ labeler:
   view: [flip, {name: pad_crop, padding: 4}, normalize]
 method:
   name: otla
-  # In the released order the first epoch trains on random infrared labels, and a run this short never recovers.
+  # In the released order the first epoch trains on random infrared labels, which a run this short cannot afford.
   order: assign_first
   # The paper's 0.1 teaches the infrared classes too slowly for 600 steps.
   weights: {infrared_identity: 1.0}
