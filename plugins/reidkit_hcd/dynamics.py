@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from reidkit.clustering.density import linked_components
 from reidkit.options import Count, Fraction, Weight
 from reidkit_hcd.propagation import mutual, propagate
 
@@ -138,6 +136,5 @@ def _means(vectors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 def _fuse(labels: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Join the groups of each pair of rows, transitively. The result is numbered below the number of rows."""
     names, groups = labels.unique(return_inverse=True)
-    edges = groups[first].cpu().numpy(), groups[second].cpu().numpy()
-    _, components = connected_components(coo_array((np.ones(len(first), bool), edges), shape=(len(names),) * 2))
+    components = linked_components(groups[first], groups[second], len(names))
     return torch.from_numpy(components).to(labels)[groups]

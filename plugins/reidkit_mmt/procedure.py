@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from reidkit.augmentation import STANDARD_VIEW, Flip, Normalize, PadCrop, View
 from reidkit.data import Modality
+from reidkit.labeling.plain import check_neighbour_counts
 from reidkit.losses import CrossEntropy, Loss
 from reidkit.models import Architecture, Encoder
 from reidkit.options import Count, Fraction, Natural, Radius
@@ -48,8 +49,7 @@ class MMT(TrainedLabeler):
     steps: ClassVar[int] = 400
 
     def __post_init__(self) -> None:
-        if self.k2 > self.k1:
-            raise ValueError(f"k2 ({self.k2}) cannot exceed k1 ({self.k1}).")
+        check_neighbour_counts(self.k1, self.k2)
         for path in self.checkpoints or ():
             if not path.is_file():
                 raise ValueError(f"checkpoints names {path}, which is not a file.")

@@ -22,11 +22,16 @@ def dbscan(graph: Graph, *, eps: float, min_samples: int = 4) -> Tensor:
     core = torch.bincount(source, minlength=size) + 1 >= min_samples
 
     linked = core[source] & core[target]
-    edges = source[linked].cpu().numpy(), target[linked].cpu().numpy()
-    _, components = connected_components(coo_array((np.ones(len(edges[0]), bool), edges), shape=(size, size)))
+    components = linked_components(source[linked], target[linked], size)
     lowest_member = np.unique(components, return_index=True)[1][components]
 
     # A cluster is named by its lowest core sample, and a border sample takes the lowest name in reach.
     names = torch.from_numpy(lowest_member).to(core.device).masked_fill(~core, size)
     names = names.scatter_reduce(0, target, names[source], "amin")
     return names.unique(return_inverse=True)[1].masked_fill(names == size, -1)
+
+
+def linked_components(first: Tensor, second: Tensor, size: int) -> np.ndarray:
+    """The component of each node in range(size), where each pair is joined both ways."""
+    edges = first.cpu().numpy(), second.cpu().numpy()
+    return connected_components(coo_array((np.ones(len(first), bool), edges), shape=(size, size)))[1]

@@ -39,6 +39,11 @@ def call_labeler(labeler: Labeler, features: Tensor, samples: Samples) -> Tensor
     return renumber(labels.to(features.device))
 
 
+def check_neighbour_counts(k1: int, k2: int) -> None:
+    if k2 > k1:
+        raise ValueError(f"k2 ({k2}) cannot exceed k1 ({k1}).")
+
+
 @dataclass(frozen=True, kw_only=True)
 class DbscanOptions:
     k1: Count = 30
@@ -47,8 +52,7 @@ class DbscanOptions:
     min_samples: Count = 4
 
     def __post_init__(self) -> None:
-        if self.k2 > self.k1:
-            raise ValueError(f"k2 ({self.k2}) cannot exceed k1 ({self.k1}).")
+        check_neighbour_counts(self.k1, self.k2)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,8 +79,9 @@ class Run:
                 )
         counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in spectra)
         logger.info("Training on %s images (%s, %s) into %s", counts, runtime.device, runtime.precision, folder.path)
-        self.source, source_fingerprint = self._source()
-        self.monitor = Monitor(folder, dataset, dataset.fingerprint() + source_fingerprint, logs={})
+        fingerprint = dataset.fingerprint()
+        self.source, source_fingerprint = self._source(fingerprint)
+        self.monitor = Monitor(folder, dataset, fingerprint + source_fingerprint, logs={})
         self.given = self._given_labels()
         # Built only so that an architecture that does not fit the backbone fails now.
         self._encoder(experiment.labeler_procedure.model, "none")
@@ -106,12 +107,12 @@ class Run:
         self.folder.write_results(results)
         return results
 
-    def _source(self) -> tuple[Source | None, str]:
+    def _source(self, target_fingerprint: str) -> tuple[Source | None, str]:
         if self.experiment.read_source is None:
             return None, ""
         source = self.experiment.read_source()
         fingerprint = source.fingerprint()
-        if source.root.samefile(self.dataset.root) or fingerprint == self.dataset.fingerprint():
+        if source.root.samefile(self.dataset.root) or fingerprint == target_fingerprint:
             raise UsageError("The source set is the data set itself, so its identities would leak. Choose another.")
         images = self._load(source, self.experiment.labeler_procedure, "visible")
         labels = TrueLabeler().read(source, "visible").unique(return_inverse=True)[1]
