@@ -1,4 +1,5 @@
 PYTHON ?= python3
+FAISS ?= faiss-cpu
 BIN := .venv/bin
 
 .PHONY: demo test lint install
@@ -19,5 +20,5 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --editable '.[dev,$(FAISS)]'
 	touch $@

@@ -8,6 +8,6 @@ RECIPES = {"reidkit.configs": "configs", "reidkit.projects": "projects"}
 setup(
     packages=[*find_packages(include=["reidkit", "reidkit.*"]), *PLUGINS, *RECIPES],
     package_dir={"reidkit": "reidkit", **{name: f"plugins/{name}" for name in PLUGINS if "." not in name}, **RECIPES},
-    package_data={"": ["py.typed"], **{name: ["**/*.yaml"] for name in RECIPES}},
+    package_data={"": ["py.typed", "templates/*"], **{name: ["**/*.yaml"] for name in RECIPES}},
     include_package_data=False,
 )

@@ -1,16 +1,17 @@
 """Visible-infrared person re-identification with few labels or none."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from reidkit.errors import UsageError
 
 if TYPE_CHECKING:
+    from reidkit.config import Overrides
     from reidkit.inference import Model
 
-__all__ = ["UsageError", "hookimpl", "load"]
+__all__ = ["UsageError", "hookimpl", "load", "train"]
 __version__ = "0.1.0"
 
 hookimpl = pluggy.HookimplMarker("reidkit")
@@ -23,3 +24,12 @@ def load(run: str | Path, *, device: str = "auto", precision: str = "auto") -> "
     from reidkit.runtime import Runtime
 
     return Model.open(Path(run), Runtime.select(device, precision))
+
+
+def train(
+    config: str | Path | None, overrides: "Overrides" = (), *, output: str | Path | None = None, resume: bool = False
+) -> dict[str, Any]:
+    """Do what `reidkit train` does, and return the contents of results.json."""
+    from reidkit import runs
+
+    return runs.train(config, overrides, output=output, resume=resume)

@@ -1,5 +1,6 @@
 """Accepting torch or NumPy arrays at the library's surface."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,12 @@ def as_tensor(values: Any) -> Tensor:
         return values.detach()
     # torch refuses reversed views and warns about read-only ones.
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+
+
+def viewed(values: np.ndarray) -> Tensor:
+    """A tensor over the same memory, for an array that is too large to copy and is only read."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.from_numpy(values)
 
 
 def like(given: Array, result: Tensor) -> Any:
@@ -64,6 +71,28 @@ def query_and_gallery(query: Array, gallery: Array) -> tuple[Tensor, Tensor]:
     if queries.shape[1] != entries.shape[1]:
         raise UsageError(f"query has {queries.shape[1]} columns and gallery has {entries.shape[1]}.")
     return queries, entries.to(queries)
+
+
+def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
+    """`rows @ columns.T`, in their own precision even under autocast."""
+    with torch.autocast(rows.device.type, enabled=False):
+        large = min(*rows.shape, len(columns)) >= 256
+        if large and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            # On AMD processors, oneDNN multiplies nearly twice as fast as the MKL behind `@`.
+            return F.linear(rows.to_mkldnn(), columns.to_mkldnn()).to_dense()
+        return rows @ columns.T
+
+
+def stable_topk(scores: Tensor, k: int) -> Tensor:
+    """The columns of each row's `k` highest scores, or all if there are fewer. Ties go to the lower column."""
+    values, indices = scores.topk(min(k + 1, scores.shape[1]), dim=1)
+    # topk breaks ties arbitrarily: order them by index, and sort in full the rare rows tied across the cut.
+    by_index, order = indices.sort(dim=1)
+    indices = by_index.gather(1, values.gather(1, order).argsort(dim=1, descending=True, stable=True))[:, :k]
+    if k < scores.shape[1]:
+        tied = values[:, k - 1] == values[:, k]
+        indices[tied] = scores[tied].argsort(dim=1, descending=True, stable=True)[:, :k]
+    return indices
 
 
 def row_blocks(rows: int, width: int) -> Iterator[slice]:

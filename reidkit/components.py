@@ -4,12 +4,13 @@ from typing import Any
 
 import reidkit
 from reidkit import augmentation, crossmodal, labeling, losses, models, samplers
+from reidkit.data.folder import Folder
 from reidkit.data.llcm import LLCM
 from reidkit.data.regdb import RegDB
 from reidkit.data.sysu import SysuMM01
 from reidkit.data.toy import Toy
 from reidkit.data.visible import MSMT17, DukeMTMC, Market1501
-from reidkit.evaluation.protocols import LlcmEvaluator, MarketEvaluator, RegdbEvaluator, SysuEvaluator
+from reidkit.evaluation.protocols import FolderEvaluator, LlcmEvaluator, MarketEvaluator, RegdbEvaluator, SysuEvaluator
 from reidkit.models.timm_backbone import TimmBackbone
 from reidkit.registry import Registry
 
@@ -22,8 +23,15 @@ COMPONENTS: dict[str, dict[str, Any]] = {
         "msmt17": MSMT17,
         "duke": DukeMTMC,
         "toy": Toy,
+        "folder": Folder,
     },
-    "evaluator": {"sysu": SysuEvaluator, "regdb": RegdbEvaluator, "llcm": LlcmEvaluator, "market": MarketEvaluator},
+    "evaluator": {
+        "sysu": SysuEvaluator,
+        "regdb": RegdbEvaluator,
+        "llcm": LlcmEvaluator,
+        "market": MarketEvaluator,
+        "folder": FolderEvaluator,
+    },
     "backbone": {
         "resnet18": models.resnet18,
         "resnet34": models.resnet34,

@@ -35,7 +35,8 @@ class TrueAssigner:
         """For each infrared image, the visible class that holds most images of its person, or -1."""
         visible, infrared = (TrueLabeler().read(dataset, modality) for modality in ("visible", "infrared"))
         people = int(max(visible.max(), infrared.max())) + 1
-        return commonest(visible_labels.cpu(), visible, people)[infrared]
+        # The one entry after the people's is -1, and serves the images of unknown people.
+        return commonest(visible_labels.cpu(), visible, people + 1)[infrared]
 
 
 def needs_augmented_scores(assigner: object) -> bool:

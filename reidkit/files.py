@@ -1,7 +1,9 @@
 """Reading users' text, and writing files that are never seen half-written."""
 
+import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,6 +34,17 @@ def read_text(path: Path, *, limit: int = 2**30) -> str:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def require_suffix(output: Path, suffix: str) -> None:
+    """A slip of the hand could otherwise replace a photograph or a model."""
+    if output.suffix.lower() != suffix or output.is_dir():
+        raise UsageError(f"The output must be a file whose name ends in {suffix}, not {output}.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
@@ -41,6 +54,8 @@ def replacing(path: Path) -> Iterator[Path]:
         yield scratch
         scratch.replace(path)
     finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
 
 

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from PIL.Image import Image
 from torch import Tensor
 
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, TEST_VIEW, View, pipeline
-from reidkit.data import MODALITIES, ImageSet, Modality, Preprocessing
+from reidkit.data import ImageSet, Modality, Preprocessing
 from reidkit.data.decoding import decode_batches
 from reidkit.data.images import to_unit_range
-from reidkit.errors import UsageError, suggest
-from reidkit.files import read_tensors, write_tensors
+from reidkit.data.records import check_modality
+from reidkit.errors import UsageError
+from reidkit.files import file_digest, read_tensors, write_tensors
 from reidkit.models import Architecture, Encoder
 from reidkit.progress import progress
 from reidkit.registry import Registry
@@ -62,12 +64,14 @@ class Model:
     """Its registered `name` and its `options`."""
     preprocessing: Preprocessing
     mirror: bool
+    digest: str = ""
+    """Of the file that it was opened from."""
 
-    def embed(self, paths: Sequence[str | Path], *, modality: Modality) -> Tensor:
-        """One unit row for each image file, on the CPU."""
-        if modality not in MODALITIES:
-            raise UsageError(f"Unknown modality '{modality}'. {suggest(modality, MODALITIES)}")
-        files = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
+    def embed(self, paths: Sequence[str | Path | Image], *, modality: Modality) -> Tensor:
+        """One unit row for each image file or Pillow image, on the CPU."""
+        check_modality(modality)
+        given = [paths] if isinstance(paths, str | Path | Image) else paths
+        files = [each if isinstance(each, Image) else Path(each) for each in given]
         device = next(self.encoder.parameters()).device
         decoded = decode_batches(files, self.preprocessing, _batch_size(device))
         batches = (to_unit_range(torch.from_numpy(pixels).to(device)) for pixels in decoded)
@@ -86,11 +90,7 @@ class Model:
 
     @classmethod
     def open(cls, path: Path, runtime: Runtime, registry: Registry | None = None) -> "Model":
-        if path.is_dir():
-            if not (path / MODEL_FILE).exists():
-                raise UsageError(f"{path} has no {MODEL_FILE}. If its training was cut short, finish it with --resume.")
-            path /= MODEL_FILE
-        tensors, description = read_tensors(path)
+        tensors, description = read_tensors(path := model_file(path))
         if "architecture" not in description:
             raise UsageError(f"{path} is not a reidkit model. Name a run folder, or its {MODEL_FILE}.")
         backbone = description["backbone"]
@@ -103,7 +103,16 @@ class Model:
         except RuntimeError as error:
             raise UsageError(f"{path} does not fit the installed backbone '{backbone['name']}': {error}") from None
         preprocessing = Preprocessing(tuple(description["size"]), description["interpolation"])
-        return cls(encoder.to(runtime.device).eval(), backbone, preprocessing, description["mirror"])
+        return cls(encoder.to(runtime.device).eval(), backbone, preprocessing, description["mirror"], file_digest(path))
+
+
+def model_file(run: Path) -> Path:
+    """The model of a run folder, or the file itself."""
+    if not run.exists():
+        raise UsageError(f"{run}: no such file or run folder.")
+    if run.is_dir() and not (run / MODEL_FILE).exists():
+        raise UsageError(f"{run} has no {MODEL_FILE}. If its training was cut short, finish it with --resume.")
+    return run / MODEL_FILE if run.is_dir() else run
 
 
 def _batch_size(device: torch.device) -> int:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shlex
 import statistics
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,13 +12,25 @@ import yaml
 from tabulate import tabulate
 
 from reidkit.config.schema import REQUIRED, Schema, options_of
+from reidkit.data import MODALITIES
+from reidkit.data.checking import Findings
 from reidkit.registry import Component, Registry
 
 METRICS = {"rank1": "Rank-1", "rank5": "Rank-5", "rank10": "Rank-10", "rank20": "Rank-20", "mAP": "mAP", "mINP": "mINP"}
 QUALITY = {"r_gt": "R_gt", "r_ct": "R_ct", "p_v": "P_v", "q_v": "Q_v", "r_plq": "R_plq"}
+LABEL_COLUMNS = {
+    "clusters": "clusters",
+    "left_out": "left out",
+    "largest": "largest",
+    **QUALITY,
+    "accuracy": "right class",
+}
+LISTED = 10
 
 
 def results_table(results: Mapping[str, Any]) -> str:
+    if not results["results"]:
+        return "There are no test images, so the accuracy is not known. The report shows what can be."
     models = {"untrained": results.get("untrained", []), results.get("setting", "trained"): results["results"]}
     rows = [
         [model, entry["mode"], entry["trials"], *(100 * entry[key] for key in METRICS)]
@@ -66,13 +79,41 @@ def comparison_table(summary: Mapping[str, Any], style: str = "text") -> str:
 
 
 def labels_table(labels: Mapping[str, float]) -> str:
-    columns = {"clusters": "clusters", "left_out": "left out", **QUALITY, "accuracy": "right class"}
     rows = [
-        [modality, *(labels.get(f"{modality}/{key}") for key in columns)]
-        for modality in ("visible", "infrared")
+        {
+            "labels": modality,
+            **{name: labels[key] for own, name in LABEL_COLUMNS.items() if (key := f"{modality}/{own}") in labels},
+        }
+        for modality in MODALITIES
         if f"{modality}/clusters" in labels
     ]
-    return tabulate(rows, ["labels", *columns.values()], floatfmt=".3f")
+    return tabulate(rows, "keys", floatfmt=".3f")
+
+
+def preview_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    columns = {"eps": "eps", "modality": "spectrum", **LABEL_COLUMNS, "page": "pictures"}
+    cells = [{name: row[key] for key, name in columns.items() if row.get(key) is not None} for row in rows]
+    example = shlex.quote(rows[len(rows) // 2]["csv"])
+    advice = f"Beside each page is its CSV file. To train on one: labeler.name=file labeler.path={example}"
+    return f"{tabulate(cells, 'keys', floatfmt='.3g')}\n\n{advice}"
+
+
+def findings_table(findings: Findings) -> str:
+    rows = [
+        {"images": split, "found": count, **({"expected": findings.expected[split]} if findings.expected else {})}
+        for split, count in findings.counts.items()
+    ]
+    problems = {
+        "unreadable images": findings.unreadable,
+        "images of one colour": findings.blank,
+        "groups of duplicates": [" = ".join(group[:LISTED]) for group in findings.duplicates],
+        "of those in both training and test": [" = ".join(group[:LISTED]) for group in findings.leaks],
+    }
+    lines = [tabulate(rows, "keys", intfmt=","), ""]
+    for name, items in problems.items():
+        more = [f"and {len(items) - LISTED:,} more, which --json lists"] if len(items) > LISTED else []
+        lines += [f"{len(items):,} {name}", *(f"    {item}" for item in [*items[:LISTED], *more])]
+    return "\n".join(lines)
 
 
 def plugins_table(registry: Registry, kinds: Sequence[str]) -> str:
@@ -83,14 +124,14 @@ def plugins_table(registry: Registry, kinds: Sequence[str]) -> str:
         for component in registry.components(kind):
             try:
                 registry.get(kind, component.name)
-                rows.append([component.name, component.plugin, "\n".join(_describe(component, Schema(registry)))])
+                rows.append([component.name, component.plugin, "\n".join(describe_component(component, registry))])
             except ValueError as error:
                 problems.append(str(error))
         tables.append(tabulate(rows, [kind, "plugin", "options and defaults"], disable_numparse=True))
     return "\n\n".join([*tables, *dict.fromkeys(problems)])
 
 
-def _describe(component: Component, schema: Schema) -> Iterator[str]:
+def describe_component(component: Component, registry: Registry) -> Iterator[str]:
     # A dataclass without a docstring is given its signature as one.
     summary = inspect.cleandoc(component.factory.__doc__ or "").partition("\n")[0]
     if not summary.startswith(f"{getattr(component.factory, '__name__', '')}("):
@@ -99,6 +140,8 @@ def _describe(component: Component, schema: Schema) -> Iterator[str]:
         if default is REQUIRED:
             yield f"- {name} (required)"
         else:
-            text = yaml.safe_dump([schema.describe(annotation, default)], default_flow_style=True, sort_keys=False)
+            text = yaml.safe_dump(
+                [Schema(registry).describe(annotation, default)], default_flow_style=True, sort_keys=False
+            )
             line = f"- {name}: {' '.join(text.split())[1:-1]}"
             yield from textwrap.wrap(line, 80, subsequent_indent="    ")

@@ -1,12 +1,14 @@
 import os
+import shutil
 
 import pytest
 import torch
 
 from reidkit import runs
+from reidkit.cli import main
 from reidkit.data.toy import write_toy
 from reidkit.registry import Registry
-from support import QUICK, TinyBackbone
+from support import OWN, QUICK, TinyBackbone
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,3 +54,35 @@ def train(registry, toy_root, tmp_path):
         return tmp_path / name
 
     return run
+
+
+@pytest.fixture
+def cli(registry, monkeypatch, tmp_path, capsys):
+    """Runs a command in a scratch folder, checks its status, and returns what it printed."""
+    monkeypatch.setattr(Registry, "discover", classmethod(lambda cls: registry))
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        returned, printed = main(list(map(str, arguments))), capsys.readouterr()
+        assert returned == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def crops(toy_root, tmp_path):
+    """The tiny toy set as a user's two folders. A file is named PERSON_CAMERA_NUMBER."""
+    for source in toy_root.glob("cam*/*/*.jpg"):
+        camera = source.parts[-3]
+        folder = tmp_path / "crops" / ("infrared" if camera in ("cam3", "cam6") else "visible") / camera
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, folder / f"{source.parent.name}_{camera}_{source.name}")
+    return tmp_path / "crops"
+
+
+@pytest.fixture
+def own_run(train, crops):
+    """A finished run on the two folders."""
+    return train(*OWN, "train.epochs=1", config="projects/custom/folder.yaml", data=[f"data.root={crops}"])

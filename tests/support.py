@@ -28,6 +28,7 @@ QUICK = [
     "labeler.steps=2",
     "train.epochs=3",
     "train.steps=2",
+    "train.report=false",
     "evaluation.rerank=false",
 ]
 CLUSTERING = ["labeler.k1=6", "labeler.k2=2", "labeler.min_samples=2", "labeler.eps=0.5"]
@@ -64,6 +65,21 @@ def combination(labeler, method, assigner=None):
     if method == "bmil":
         options += [each.replace("labeler.", "method.clustering.") for each in CLUSTERING]
     return [*options, f"assigner.name={assigner}"] if assigner else options
+
+
+OWN = ["model.backbone=tiny", *combination("dbscan", "bmil")]
+"""Fits projects/custom to the tiny backbone and the tiny toy set."""
+
+
+def write_manifest(crops, path=None):
+    """With cameras and identities. People 9 to 12 are the test split."""
+    lines = ["path,modality,camera,identity,split"]
+    for image in sorted(crops.glob("*/*/*.jpg")):
+        person, camera, _ = image.name.split("_")
+        split = "test" if int(person) > 8 else "train"
+        lines.append(f"{image.relative_to(crops).as_posix()},{image.parts[-3]},{camera},{person},{split}")
+    (path := path or crops / "manifest.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return path
 
 
 class TinyBackbone(Backbone):

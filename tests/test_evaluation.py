@@ -4,13 +4,14 @@ import random
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import adjusted_rand_score
 
 import references
 from reidkit import UsageError, arrays
 from reidkit.data import Dataset, Record
 from reidkit.data.llcm import LLCM
 from reidkit.data.sysu import SysuMM01
-from reidkit.evaluation import evaluate, label_quality
+from reidkit.evaluation import evaluate, label_agreement, label_quality
 from reidkit.evaluation.protocols import LlcmEvaluator, SysuEvaluator
 from support import GOLDEN, assert_near, golden, restricted
 
@@ -147,3 +148,11 @@ def test_label_quality_gives_the_worked_example():
         assert quality == pytest.approx((0.7556, 0.8, 0.8333, 0.75, 0.4861), abs=5e-5)
     assert label_quality(truth, truth[::-1]).r_plq < label_quality(truth[:-1], truth[:-1]).r_plq == 1
     assert label_quality(truth, [-1] * 12).r_plq == 0
+
+
+@pytest.mark.parametrize(("count", "groups"), [(1, 1), (9, 1), (9, 50), (200, 7)])
+def test_label_agreement_is_the_adjusted_rand_index(count, groups):
+    first = torch.randint(-1, groups, (count,))
+    second = first.where(torch.rand(count) < 0.7, torch.randint(-1, groups, (count,)))
+    alone = [each.where(each >= 0, groups + torch.arange(count)) for each in (first, second)]
+    assert label_agreement(first, second) == pytest.approx(adjusted_rand_score(*alone))

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, DataLoader
 
 from reidkit import UsageError
+from reidkit.batch_samplers import ClusterBatchSampler, PairedBatchSampler
 from reidkit.samplers import CrossCameraSampler, PairedSampler
 
 
@@ -73,3 +75,17 @@ def test_paired_classes_repeat_down_to_two_and_then_fail(rng, caplog):
     assert "repeat" in caplog.text
     with pytest.raises(UsageError, match="at least 2 classes"):
         PairedSampler()(labels, torch.zeros(4).long(), 5, rng)
+
+
+def test_the_batch_samplers_drive_a_data_loader():
+    labels = torch.arange(-1, 9).repeat(12)
+    sampler = ClusterBatchSampler(labels.tolist(), batch_size=12, instances=4, seed=3)
+    first, second = (torch.stack(list(DataLoader(labels, batch_sampler=sampler))) for _ in range(2))
+    assert first.shape == (len(sampler), 12) == (9, 12) and first.min() == 0 and not first.equal(second)
+    assert (first.view(-1, 4) == first.view(-1, 4)[:, :1]).all()
+    sampler.set_epoch(1)
+    assert labels[torch.tensor(list(sampler))].equal(second)
+
+    paired = PairedBatchSampler(labels, labels[:40], classes=3, instances=2, steps=5)
+    batches = torch.stack(list(DataLoader(ConcatDataset([labels, 100 + labels[:40]]), batch_sampler=paired)))
+    assert batches.shape == (5, 12) and batches[:, 6:].equal(100 + batches[:, :6])

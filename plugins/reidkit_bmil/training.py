@@ -127,7 +127,12 @@ class GlobalContrast(TwoBankContrast):
             return {}
         options, (visible, infrared) = self.clustering, self.global_labels.fill_(-1).split(self.sizes)
         graph = balanced_graph(
-            features["visible"][spare], features["infrared"], k1=options.k1, k2=options.k2, eps=options.eps
+            features["visible"][spare],
+            features["infrared"],
+            k1=options.k1,
+            k2=options.k2,
+            eps=options.eps,
+            neighbours=options.neighbours,
         )
         found = renumber(dbscan(graph, eps=options.eps, min_samples=options.min_samples))
         visible[spare], infrared[:] = found.split([len(spare), len(infrared)])

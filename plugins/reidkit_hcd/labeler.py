@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from reidkit.clustering import cluster
 from reidkit.data import Modality
 from reidkit.labeling import HybridContrast, HybridTraining
 from reidkit.models import Architecture
@@ -45,10 +44,7 @@ class DynamicContrast(HybridContrast):
 
     def start(self) -> None:
         super().start()
-        options = self.options
-        self.set_clusters(
-            cluster(self.target_rows, k1=options.k1, k2=options.k2, eps=options.eps, min_samples=options.min_samples)
-        )
+        self.set_clusters(self.options.clusters(self.target_rows, self.options.eps))
         self.subclusters.copy_(self.memory.labels)
 
     def rounds(self, epoch: int, steps: int, rng: np.random.Generator) -> Iterator[Plan]:

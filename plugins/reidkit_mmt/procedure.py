@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from reidkit.augmentation import STANDARD_VIEW, Flip, Normalize, PadCrop, View
+from reidkit.clustering import Variant
 from reidkit.data import Modality
-from reidkit.labeling.plain import check_neighbour_counts
+from reidkit.labeling import JaccardOptions
 from reidkit.losses import CrossEntropy, Loss
 from reidkit.models import Architecture, Encoder
 from reidkit.options import Count, Fraction, Natural, Radius
@@ -25,15 +26,13 @@ class Pretraining:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MMT(TrainedLabeler):
+class MMT(TrainedLabeler, JaccardOptions):
     """MMT: two networks pre-trained on a source set teach each other through their running averages."""
 
     k1: Count = 20
-    k2: Count = 6
     eps: Radius | None = None
     """By default it is set once, from `pair_share`."""
     pair_share: Radius = 0.0016
-    min_samples: Count = 4
     soft_identity: Fraction = 0.5
     soft_triplet: Fraction = 0.8
     teacher_momentum: Fraction = 0.999
@@ -45,11 +44,12 @@ class MMT(TrainedLabeler):
     optimizer: Adam = Adam(milestones=())
     sampler: Sampler = CrossCameraSampler(batch_size=64, instances=4)
     view: View = STANDARD_VIEW
+    variant: ClassVar[Variant] = "classic"
     epochs: ClassVar[int] = 40
     steps: ClassVar[int] = 400
 
     def __post_init__(self) -> None:
-        check_neighbour_counts(self.k1, self.k2)
+        super().__post_init__()
         for path in self.checkpoints or ():
             if not path.is_file():
                 raise ValueError(f"checkpoints names {path}, which is not a file.")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from reidkit.clustering import Backend
 from reidkit.clustering.jaccard import jaccard_distance, overlaps
 from reidkit.clustering.reciprocal import reciprocal_vectors
 
@@ -10,9 +11,11 @@ ZERO = 1e-6
 """A distance that is zero on paper comes out below this."""
 
 
-def radius_from_share(features: Tensor, share: float = 0.0016, *, k1: int = 20, k2: int = 6) -> float:
+def radius_from_share(
+    features: Tensor, share: float = 0.0016, *, k1: int = 20, k2: int = 6, neighbours: Backend = "exact"
+) -> float:
     """The mean of the smallest `share` of the non-zero Jaccard distances between unit rows."""
-    vectors, _ = reciprocal_vectors(features, k1, k2, "classic")
+    vectors, _ = reciprocal_vectors(features, k1, k2, "classic", neighbours)
     pairs = len(features) * (len(features) - 1) // 2
     most, smallest = max(1, round(share * pairs)), features.new_empty(0)
     for _, overlap in overlaps(vectors, vectors.size):

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reidkit.clustering import cluster
 from reidkit.data import ImageSet, Modality
 from reidkit.inference import embed
 from reidkit.labels import centroids, renumber, require_clusters
@@ -56,15 +55,9 @@ class MutualTeaching(Method):
         first, second = (embed(teacher, self.images, mirror=options.mirror) for teacher in self.teachers)
         features = F.normalize(first + second, dim=1)
         if self.eps == 0:
-            self.eps.fill_(min(0.99, radius_from_share(features, options.pair_share, k1=options.k1, k2=options.k2)))
-        labels = cluster(
-            features,
-            k1=options.k1,
-            k2=options.k2,
-            eps=float(self.eps),
-            min_samples=options.min_samples,
-            variant="classic",
-        )
+            search: dict[str, Any] = {"k1": options.k1, "k2": options.k2, "neighbours": options.neighbours}
+            self.eps.fill_(min(0.99, radius_from_share(features, options.pair_share, **search)))
+        labels = options.clusters(features, float(self.eps))
         count = require_clusters(self.clusters.copy_(renumber(labels)), self.images.modality)
         self.active.zero_()[:count] = True
         self.classifiers.zero_()[:, :count] = centroids(features, self.clusters)

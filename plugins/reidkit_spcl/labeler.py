@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from reidkit.clustering import jaccard_graph
 from reidkit.data import Modality
 from reidkit.labeling import HybridContrast, HybridTraining
 from reidkit.options import Fraction
@@ -41,7 +40,7 @@ class SelfPacedContrast(HybridContrast):
 
     def relabel(self) -> None:
         options = self.options
-        graph = jaccard_graph(self.target_rows, k1=options.k1, k2=options.k2, eps=options.eps + options.eps_gap)
+        graph = options.graph(self.target_rows, options.eps + options.eps_gap)
         scores = reliability(graph, eps=options.eps, eps_gap=options.eps_gap, min_samples=options.min_samples)
         if self.threshold < 0 and (threshold := scores.threshold(options.kept_share)) is not None:
             self.threshold.fill_(threshold)

@@ -1,19 +1,26 @@
-"""Exact k-reciprocal Jaccard distance and DBSCAN, with no N x N array."""
+"""The k-reciprocal Jaccard distance and DBSCAN, with no N x N array."""
 
 from typing import Any
 
 from reidkit.arrays import Array, like
 from reidkit.clustering.density import dbscan
 from reidkit.clustering.jaccard import Graph, jaccard_graph
-from reidkit.clustering.neighbours import Neighbours, nearest_neighbours
+from reidkit.clustering.neighbours import Backend, Neighbours, nearest_neighbours
 from reidkit.clustering.reciprocal import Variant
 
-__all__ = ["Graph", "Neighbours", "Variant", "cluster", "dbscan", "jaccard_graph", "nearest_neighbours"]
+__all__ = ["Backend", "Graph", "Neighbours", "Variant", "cluster", "dbscan", "jaccard_graph", "nearest_neighbours"]
 
 
 def cluster(
-    features: Array, *, k1: int = 30, k2: int = 6, eps: float = 0.6, min_samples: int = 4, variant: Variant = "cluster"
+    features: Array,
+    *,
+    k1: int = 30,
+    k2: int = 6,
+    eps: float = 0.6,
+    min_samples: int = 4,
+    variant: Variant = "cluster",
+    neighbours: Backend = "exact",
 ) -> Any:
     """DBSCAN labels on the Jaccard distance, -1 for noise, as the same kind of array as `features`."""
-    graph = jaccard_graph(features, k1=k1, k2=k2, eps=eps, variant=variant)
+    graph = jaccard_graph(features, k1=k1, k2=k2, eps=eps, variant=variant, neighbours=neighbours)
     return like(features, dbscan(graph, eps=eps, min_samples=min_samples))

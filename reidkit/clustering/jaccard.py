@@ -8,6 +8,7 @@ from torch import Tensor
 
 from reidkit import arrays
 from reidkit.arrays import Array, unit_rows
+from reidkit.clustering.neighbours import Backend
 from reidkit.clustering.reciprocal import SparseRows, Variant, expand_ranges, reciprocal_vectors
 from reidkit.errors import UsageError
 
@@ -23,11 +24,17 @@ class Graph(NamedTuple):
 
 
 def jaccard_graph(
-    features: Array, *, k1: int = 30, k2: int = 6, eps: float = 0.6, variant: Variant = "cluster"
+    features: Array,
+    *,
+    k1: int = 30,
+    k2: int = 6,
+    eps: float = 0.6,
+    variant: Variant = "cluster",
+    neighbours: Backend = "exact",
 ) -> Graph:
     if not 0 <= eps < 1:
         raise UsageError(f"eps must be at least 0 and below 1, since Jaccard distances end at 1. Here eps={eps}.")
-    vectors, _ = reciprocal_vectors(unit_rows(features), k1, k2, variant)
+    vectors, _ = reciprocal_vectors(unit_rows(features), k1, k2, variant, neighbours)
     return graph_of(vectors, eps)
 
 

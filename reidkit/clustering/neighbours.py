@@ -1,11 +1,17 @@
-"""Exact nearest neighbours, block by block."""
+"""Nearest neighbours: exact, tile by tile, or from faiss."""
 
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from reidkit.arrays import row_blocks
+from reidkit import arrays
+from reidkit.arrays import dot_products, row_blocks, stable_topk
+from reidkit.clustering.approximate import approximate_search
+from reidkit.errors import UsageError, suggest
+
+Backend = Literal["exact", "faiss"]
 
 
 class Neighbours(NamedTuple):
@@ -17,33 +23,61 @@ class Neighbours(NamedTuple):
     """(N,): the squared distance to the farthest of all rows."""
 
 
-def nearest_neighbours(features: Tensor, k: int, among: slice = slice(None)) -> Neighbours:
+def nearest_neighbours(features: Tensor, k: int, among: slice = slice(None), backend: Backend = "exact") -> Neighbours:
     """The `k` nearest of each unit row among a stretch of the rows, or the whole stretch if it is shorter."""
-    first, stop, _ = among.indices(len(features))
-    count = stop - first
-    indices, similarities, least = [], [], []
-    for block in row_blocks(len(features), count):
-        with torch.autocast(features.device.type, enabled=False):
-            similarity = features[block] @ features[among].T
-        least.append(similarity.amin(dim=1))
-        similarity.diagonal(block.start - first).fill_(torch.inf)
-        indices.append(_stable_topk(similarity, min(k, count)))
-        similarities.append(similarity.gather(1, indices[-1]))
-    return Neighbours(
-        first + torch.cat(indices), squared_distance(torch.cat(similarities)), squared_distance(torch.cat(least))
-    )
+    if backend not in get_args(Backend):
+        raise UsageError(f"Unknown source of neighbours '{backend}'. {suggest(backend, get_args(Backend))}")
+    columns = range(len(features))[among]
+    search = _exact if backend == "exact" else _approximate
+    indices, similarities, least = search(features, min(k, len(columns)), columns)
+    return Neighbours(indices, squared_distance(similarities), squared_distance(least))
 
 
 def squared_distance(similarity: Tensor) -> Tensor:
     return (2 - 2 * similarity).clamp(min=0)
 
 
-def _stable_topk(scores: Tensor, k: int) -> Tensor:
-    values, indices = scores.topk(min(k + 1, scores.shape[1]), dim=1)
-    # topk breaks ties arbitrarily: order them by index, and sort in full the rare rows tied across the cut.
-    by_index, order = indices.sort(dim=1)
-    indices = by_index.gather(1, values.gather(1, order).argsort(dim=1, descending=True, stable=True))[:, :k]
-    if k < scores.shape[1]:
-        tied = values[:, k - 1] == values[:, k]
-        indices[tied] = scores[tied].argsort(dim=1, descending=True, stable=True)[:, :k]
-    return indices
+def _exact(features: Tensor, k: int, columns: range) -> tuple[Tensor, Tensor, Tensor]:
+    count, side = len(features), math.isqrt(arrays.BLOCK_ELEMENTS)
+    indices = features.new_zeros((count, k), dtype=torch.long)
+    best, least = features.new_full((count, k), -torch.inf), features.new_full((count,), torch.inf)
+
+    def offer(tile: Tensor, row: int, column: int) -> None:
+        """Tiles must come from left to right, so that ties stay with the lower index."""
+        rows = slice(row, row + len(tile))
+        least[rows] = least[rows].minimum(tile.amin(dim=1))
+        tile.diagonal(row - column).fill_(torch.inf)
+        chosen = stable_topk(tile, k)
+        values, order = torch.cat([best[rows], tile.gather(1, chosen)], dim=1).sort(dim=1, descending=True, stable=True)
+        best[rows], indices[rows] = (
+            values[:, :k],
+            torch.cat([indices[rows], column + chosen], 1).gather(1, order[:, :k]),
+        )
+
+    # A tile serves its mirror image too, which halves the arithmetic.
+    mirrored = len(columns) == count
+    for row in range(0, count, side):
+        for column in range(row if mirrored else columns.start, columns.stop, side):
+            tile = dot_products(features[row : row + side], features[column : min(column + side, columns.stop)])
+            offer(tile, row, column)
+            if mirrored and column > row:
+                offer(tile.T.contiguous(), column, row)
+    return indices, best, least
+
+
+def _approximate(features: Tensor, k: int, columns: range) -> tuple[Tensor, Tensor, Tensor]:
+    entries, own = features[columns.start : columns.stop], torch.arange(len(features), device=features.device)
+    similarities, found = approximate_search(features, entries, k)
+    short = (found < 0).any(dim=1).nonzero()[:, 0]
+    for block in row_blocks(len(short), len(entries)):
+        similarities[short[block]], found[short[block]] = dot_products(features[short[block]], entries).topk(k, dim=1)
+    # A row may have lost its own place to copies of itself.
+    indices, inside = found + columns.start, (own >= columns.start) & (own < columns.stop)
+    indices[:, -1] = own.where(inside & (indices != own[:, None]).all(dim=1), indices[:, -1])
+    similarities, order = similarities.masked_fill(indices == own[:, None], torch.inf).sort(
+        descending=True, stable=True
+    )
+    # The farthest row only scales the distances, so the farthest of an even sample stands in for it.
+    sample = entries[:: max(1, len(entries) // 2048)]
+    least = [dot_products(features[block], sample).amin(dim=1) for block in row_blocks(len(features), len(sample))]
+    return indices.gather(1, order), similarities, torch.cat(least)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reidkit.arrays import row_blocks
-from reidkit.clustering.neighbours import Neighbours, nearest_neighbours, squared_distance
+from reidkit.clustering.neighbours import Backend, Neighbours, nearest_neighbours, squared_distance
 from reidkit.errors import UsageError, suggest
 
 Variant = Literal["cluster", "classic"]
@@ -33,14 +33,16 @@ def expand_ranges(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     return owners, shifts.add_(torch.arange(len(owners), device=starts.device))
 
 
-def reciprocal_vectors(features: Tensor, k1: int, k2: int, variant: Variant) -> tuple[SparseRows, Tensor]:
+def reciprocal_vectors(
+    features: Tensor, k1: int, k2: int, variant: Variant, backend: Backend = "exact"
+) -> tuple[SparseRows, Tensor]:
     """The vectors of unit rows, each summing to 1, and the scale that divided each row's distances."""
     if variant not in get_args(Variant):
         raise UsageError(f"Unknown Jaccard variant '{variant}'. {suggest(variant, get_args(Variant))}")
     length = k1 + (variant == "classic")
     if k1 < 1 or not 1 <= k2 <= length:
         raise UsageError(f"k1 must be at least 1, and k2 from 1 to k1. Here k1={k1} and k2={k2}.")
-    neighbours = nearest_neighbours(features, length)
+    neighbours = nearest_neighbours(features, length, backend=backend)
     scale = neighbours.farthest.clamp(min=1e-12) if variant == "classic" else torch.ones_like(neighbours.farthest)
     weights = reciprocal_weights(features, neighbours, round(k1 / 2) + 1, scale)
     return average_rows(weights, neighbours.indices[:, :k2]), scale

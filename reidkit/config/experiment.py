@@ -11,12 +11,12 @@ from reidkit.config.layers import Layer
 from reidkit.config.schema import DEFAULTS, Schema, check_keys, mappings, only, options_of, section
 from reidkit.config.sections import ArchitectureKeys, DataKeys, EvaluationKeys, Length, RunKeys, TrainKeys, WeightKeys
 from reidkit.crossmodal import Assigner, CrossModal, NoAssigner, NoMethod, TrueAssigner, needs_augmented_scores
-from reidkit.data import Dataset
+from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.errors import UsageError
 from reidkit.evaluation import Evaluator
 from reidkit.labeling import GivenLabeler, Labeler
-from reidkit.models import Backbone
-from reidkit.models.weights import Weights
+from reidkit.models import Architecture, Backbone, Encoder
+from reidkit.models.weights import Weights, starting_encoder
 from reidkit.registry import Factory, Registry
 from reidkit.runtime import Runtime
 from reidkit.training import Procedure, TrainedLabeler
@@ -51,6 +51,16 @@ class Experiment(Scoring):
     def last_procedure(self) -> Procedure:
         """The one whose network is the run's model."""
         return self.method if isinstance(self.method, CrossModal) else self.labeler_procedure
+
+    @property
+    def spectra(self) -> Sequence[Modality]:
+        """Those that some stage trains on."""
+        return MODALITIES if isinstance(self.method, CrossModal) else self.method.spectra
+
+    def encoder(self, architecture: Architecture, weights: Weights | None = None) -> Encoder:
+        """A new one on the device, by default with the run's starting weights."""
+        encoder = starting_encoder(self.backbone(), architecture, weights or self.weights, bf16=self.runtime.bf16)
+        return encoder.to(self.runtime.device)
 
 
 def configure(layers: Sequence[Layer], registry: Registry) -> Experiment:
@@ -120,12 +130,13 @@ class _Builder:
         component, kept = self.schema.choose("labeler", layers, "labeler")
         length, _ = self._keys(Length, layers, "labeler")
         factory, others = component.factory, ["name", *length]
-        if isinstance(factory, type) and issubclass(factory, TrainedLabeler):
+        if _trains_itself(factory):
             tree, labeler = self.schema.instance(factory, self._with_shared(kept), "labeler", others)
             procedure = labeler
         else:
             training = method.self_training
             others += options_of(type(training))
+            kept = [*only(self._of_plain_labelers(layers[: len(layers) - len(kept)]), others[1:]), *kept]
             # Another method's first stage may have had keys that this one's lacks.
             stale = [layer for layer in kept if layer.rank < self.switch_rank]
             kept = [*only(stale, [*others, *options_of(factory)]), *kept[len(stale) :]]
@@ -165,6 +176,16 @@ class _Builder:
             raise UsageError(f"labeler.name={self.tree['labeler']['name']}: {error}") from None
         return reader.read if reader else None
 
+    def _of_plain_labelers(self, dropped: Sequence[Layer]) -> Sequence[Layer]:
+        """The self-training is the same for every plain labeler, so its keys survive a switch among them."""
+        try:
+            component, kept = self.schema.choose("labeler", dropped, "labeler")
+        except UsageError:  # There was no switch, or it was away from a labeler that is not installed.
+            return []
+        if _trains_itself(component.factory):
+            return []
+        return [*self._of_plain_labelers(dropped[: len(dropped) - len(kept)]), *kept]
+
     def _section(self, key: str, name_key: str | None = None) -> list[Layer]:
         return mappings(section(self.layers, key), key, name_key)
 
@@ -188,6 +209,10 @@ class _Builder:
             for last in _last_set(self._section("model", "backbone"), name):
                 shared.append(last._replace(value={"model": {name: last.value}}))
         return sorted([*shared, *layers], key=lambda layer: layer.rank)
+
+
+def _trains_itself(factory: Factory) -> bool:
+    return isinstance(factory, type) and issubclass(factory, TrainedLabeler)
 
 
 def _last_set(layers: Sequence[Layer], key: str) -> list[Layer]:

@@ -1,6 +1,6 @@
 """Config files and overrides as a list of layers, in which the later ones win."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,10 @@ NULLS = ("", "~", "null", "Null", "NULL")
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE if (_PACKAGE / "projects").is_dir() else _PACKAGE.parent
 """Holds projects/ and configs/: inside the package when installed, beside it in a checkout."""
+
+
+Overrides = Sequence[str] | Mapping[str, Any]
+"""Words as on the command line, or values by dotted key."""
 
 
 class Layer(NamedTuple):
@@ -65,8 +69,8 @@ def locate(name: str | Path, folder: Path = Path()) -> Path:
     raise UsageError(f"There is no config file {folder / name}, and no such recipe. {suggest(str(name), recipes)}")
 
 
-def read_layers(name: str | Path) -> list[Layer]:
-    """A file's layers: those of each `_BASE_` in turn, then its own."""
+def read_layers(name: str | Path, count_images: Callable[[], int] = lambda: 0) -> list[Layer]:
+    """A file's layers: those of each `_BASE_` in turn, those of the `_BY_SIZE_` file that fits, then its own."""
     layers: list[Layer] = []
 
     def visit(path: Path, chain: tuple[Path, ...]) -> None:
@@ -78,7 +82,12 @@ def read_layers(name: str | Path) -> list[Layer]:
         if not isinstance(tree, dict):
             raise UsageError(f"{path} must be YAML with `key: value` lines.")
         bases = tree.pop("_BASE_", None) or []
-        for base in bases if isinstance(bases, list) else [bases]:
+        bases = bases if isinstance(bases, list) else [bases]
+        if sizes := tree.pop("_BY_SIZE_", None):
+            if not isinstance(sizes, dict) or "0" not in sizes or not all(str(key).isdecimal() for key in sizes):
+                raise UsageError(f"_BY_SIZE_ (in {path}) must map numbers of images, from 0 up, to files.")
+            bases = [*bases, sizes[max((key for key in sizes if float(key) <= count_images()), key=float)]]
+        for base in bases:
             visit(locate(str(base).replace("\\", "/"), path.parent), (*chain, path))
         layers.append(Layer(_nest(list(tree.items()), str(path)), str(path)))
 
@@ -86,9 +95,11 @@ def read_layers(name: str | Path) -> list[Layer]:
     return layers
 
 
-def read_overrides(words: Sequence[str]) -> Layer:
+def read_overrides(words: Overrides) -> Layer:
     """`key=value` words, or `key value` pairs, as one layer. So only repeats of one key depend on their order."""
-    pairs, remaining = [], iter(words)
+    if isinstance(words, Mapping):
+        return Layer(_nest(list(_as_text(words).items()), "the overrides"), "the overrides")
+    pairs, remaining = [], iter([words] if isinstance(words, str) else words)
     for word in remaining:
         key, equals, text = word.partition("=")
         value = text if equals else next(remaining, None)
@@ -96,6 +107,15 @@ def read_overrides(words: Sequence[str]) -> Layer:
             raise UsageError(f"The override '{word}' has no value. Write {word}=VALUE.")
         pairs.append((key, None if value in (*NULLS, "None") else value))
     return Layer(_nest(pairs, "the command line"), "the command line")
+
+
+def _as_text(value: Any) -> Any:
+    """Python values as a file would give them."""
+    if isinstance(value, Mapping):
+        return {str(key): _as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_text(item) for item in value]
+    return None if value is None else str(value)
 
 
 def _nest(pairs: Sequence[tuple[Any, Any]], source: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from reidkit.extras import import_extra
 from reidkit.models import Architecture
 from reidkit.models.weights import Weights
 from reidkit.options import Count, Natural, Size
@@ -54,6 +55,12 @@ class TrainKeys(Length):
     """Epochs between test scores in the log, 0 for none. They are for reading only, and choose nothing."""
     compile: Literal["auto"] | bool = "auto"
     cuda_graph: bool = True
+    report: bool = True
+    tensorboard: bool = False
+
+    def __post_init__(self) -> None:
+        if self.tensorboard:
+            import_extra("tensorboard", "tensorboard")
 
 
 @dataclass(frozen=True)

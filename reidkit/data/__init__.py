@@ -2,6 +2,7 @@
 
 from reidkit.data.decoding import Preprocessing
 from reidkit.data.images import ImageSet
-from reidkit.data.records import MODALITIES, Dataset, Modality, Record
+from reidkit.data.records import MODALITIES, UNKNOWN, Dataset, Modality, Record
+from reidkit.data.walking import find_images
 
-__all__ = ["MODALITIES", "Dataset", "ImageSet", "Modality", "Preprocessing", "Record"]
+__all__ = ["MODALITIES", "UNKNOWN", "Dataset", "ImageSet", "Modality", "Preprocessing", "Record", "find_images"]

@@ -11,15 +11,16 @@ from typing import Literal
 
 import numpy as np
 from filelock import FileLock
-from PIL import Image, ImageOps
+from PIL import Image
 
-from reidkit.errors import UsageError
-from reidkit.files import FORMAT, cache_folder, replacing
+from reidkit.data.formats import read_image
+from reidkit.files import cache_folder, replacing
 from reidkit.progress import progress
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos"]
 
-MAX_PIXELS = 2**26
+DECODER = 2
+"""Raise it when a file comes to decode to other pixels, so that no cache serves the old ones."""
 CACHE_FROM_BYTES = 2**28
 """Smaller sets decode in seconds, and are not worth a copy on disk."""
 
@@ -31,22 +32,15 @@ class Preprocessing:
     interpolation: Interpolation = "bicubic"
 
 
-def decode(path: Path, preprocessing: Preprocessing) -> np.ndarray:
+def decode(source: Path | Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     """One image as (height, width, 3) bytes."""
-    try:
-        with Image.open(path) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels")
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"Cannot read the image {path}: {error}") from None
-    if image.mode.startswith(("I", "F")):
-        image = _stretch(np.asarray(image, dtype=np.float32))
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    return np.asarray(image.convert("RGB").resize(preprocessing.size[::-1], resampling))
+    return np.asarray(read_image(source).resize(preprocessing.size[::-1], resampling))
 
 
-def decode_batches(paths: Sequence[Path], preprocessing: Preprocessing, size: int = 256) -> Iterator[np.ndarray]:
+def decode_batches(
+    paths: Sequence[Path | Image.Image], preprocessing: Preprocessing, size: int = 256
+) -> Iterator[np.ndarray]:
     # Pillow releases the GIL while it decodes and resizes.
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress("decoding", len(paths)) as advance:
         for start in range(0, len(paths), size):
@@ -67,20 +61,13 @@ def decode_all(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarra
             with replacing(cached) as scratch, scratch.open("wb") as file:
                 for batch in decode_batches(paths, preprocessing):
                     file.write(batch.data)
-    # Copy-on-write keeps the file safe, and lets torch view it without a warning.
-    return np.memmap(cached, dtype=np.uint8, mode="c", shape=shape)
+    # A writable map, even a private one, is refused when it is larger than the memory.
+    return np.memmap(cached, dtype=np.uint8, mode="r", shape=shape)
 
 
 def _cache_key(paths: Sequence[Path], preprocessing: Preprocessing) -> str:
-    digest = hashlib.sha256(repr((FORMAT, preprocessing)).encode())
+    digest = hashlib.sha256(repr((DECODER, preprocessing)).encode())
     for path in paths:
         status = path.stat()
         digest.update(repr((str(path.absolute()), status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()[:32]
-
-
-def _stretch(values: np.ndarray) -> Image.Image:
-    """Thermal frames use a narrow part of 16 bits, which a plain conversion would clip to white."""
-    low, high = np.percentile(values, [0.5, 99.5])
-    scaled = (values - low) / (high - low) if high > low else np.zeros_like(values)
-    return Image.fromarray((scaled.clip(0, 1) * 255).round().astype(np.uint8))

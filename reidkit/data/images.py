@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from reidkit.arrays import viewed
 from reidkit.data.decoding import Preprocessing, decode_all
 from reidkit.data.records import Modality, Record
 
@@ -31,7 +32,7 @@ class ImageSet:
     def load(
         cls, root: Path, records: Sequence[Record], preprocessing: Preprocessing, device: torch.device
     ) -> "ImageSet":
-        pixels = torch.from_numpy(decode_all([root / record.path for record in records], preprocessing))
+        pixels = viewed(decode_all([root / record.path for record in records], preprocessing))
         return cls(pixels, torch.tensor([record.camera for record in records]), records[0].modality, device)
 
     def __len__(self) -> int:

@@ -1,6 +1,5 @@
 """The rules that all readers share for folders and index files."""
 
-import logging
 import posixpath
 import re
 from collections.abc import Callable, Sequence
@@ -10,9 +9,7 @@ from reidkit.data.records import Modality, Record
 from reidkit.errors import UsageError
 from reidkit.files import read_text
 
-logger = logging.getLogger(__name__)
-
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
 def find_root(folder: Path, name: str, contents: str, is_root: Callable[[Path], bool]) -> Path:
@@ -26,14 +23,14 @@ def find_root(folder: Path, name: str, contents: str, is_root: Callable[[Path], 
             raise UsageError(f"{folder} holds several copies of {name}: {found[0]} and {found[1]}. Name one.")
         if found:
             return found[0]
-        level = [child for parent in level for child in sorted(parent.glob("*/")) if not _is_hidden(child.name)]
+        level = [child for parent in level for child in sorted(parent.glob("*/")) if not is_hidden(child.name)]
     raise UsageError(f"{folder} does not hold {name}: found no folder with {contents}, up to two levels down.")
 
 
 def image_names(folder: Path) -> list[str]:
     """The image files directly inside a folder, in code-point order. A missing folder has none."""
     names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
-    return sorted(name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not _is_hidden(name))
+    return sorted(name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name))
 
 
 def folder_records(
@@ -94,16 +91,5 @@ def number_identities(records: Sequence[Record]) -> list[Record]:
     return [record._replace(identity=numbers[record.identity]) for record in records]
 
 
-def compare_counts(name: str, splits: dict[str, tuple[Sequence[Record], int]]) -> None:
-    """Warn of an incomplete copy. Subsets are legitimate, so it is no error."""
-    differences = [
-        f"{len(records):,} {split} images (expected {expected:,})"
-        for split, (records, expected) in splits.items()
-        if len(records) != expected
-    ]
-    if differences:
-        logger.warning("This is not the whole of %s, so scores are not comparable: %s.", name, ", ".join(differences))
-
-
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import ClassVar
 
 from reidkit.data.layout import (
-    compare_counts,
     find_root,
     folder_records,
     name_fields,
@@ -36,16 +35,7 @@ class LLCM:
         ]
         query, gallery = _test_records(root, people, "infrared"), _test_records(root, people, "visible")
         dataset = Dataset(root, number_identities(training), query, gallery)
-        compare_counts(
-            "LLCM",
-            {
-                "visible training": (dataset.training("visible"), 16_946),
-                "infrared training": (dataset.training("infrared"), 13_975),
-                "visible test": (gallery, 8_680),
-                "infrared test": (query, 7_166),
-            },
-        )
-        return dataset
+        return dataset.expecting("LLCM", 16_946, 13_975, 7_166, 8_680)
 
 
 def _is_root(folder: Path) -> bool:

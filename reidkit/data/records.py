@@ -1,15 +1,29 @@
 """What a reader returns."""
 
 import hashlib
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from reidkit.errors import UsageError
+import torch
+from torch import Tensor
+
+from reidkit.errors import UsageError, suggest
+
+logger = logging.getLogger(__name__)
 
 Modality = Literal["visible", "infrared"]
 MODALITIES: tuple[Modality, ...] = ("visible", "infrared")
+UNKNOWN = -1
+"""The identity of a training image of which none is known."""
+SPLITS = ("visible training", "infrared training", "query", "gallery")
+
+
+def check_modality(modality: str) -> None:
+    if modality not in MODALITIES:
+        raise UsageError(f"Unknown modality '{modality}'. {suggest(modality, MODALITIES)}")
 
 
 class Record(NamedTuple):
@@ -29,11 +43,12 @@ class Dataset:
     """All the images that a protocol may draw its galleries from."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """What tells this split from others of the same set, such as RegDB's trial."""
+    expected: Mapping[str, int] = field(default_factory=dict)
+    """A benchmark's published `counts`."""
 
     def __post_init__(self) -> None:
-        for role in ("query", "gallery"):
-            if not getattr(self, role):
-                raise UsageError(f"{self.root} has no {role} images.")
+        if bool(self.query) != bool(self.gallery):
+            raise UsageError(f"{self.root} has no {'gallery' if self.query else 'query'} images.")
         if both := {record.path for record in self.train} & {record.path for record in self.test}:
             raise UsageError(f"{len(both)} images of {self.root} are listed for both training and test: {min(both)}")
 
@@ -44,8 +59,35 @@ class Dataset:
     def training(self, modality: Modality) -> list[Record]:
         return [record for record in self.train if record.modality == modality]
 
+    def require_training(self, spectra: Sequence[Modality]) -> None:
+        for modality in spectra:
+            if not self.training(modality):
+                advice = " For visible images alone, set method.name=none." if modality == "infrared" else ""
+                raise UsageError(f"{self.root} has no {modality} training images.{advice}")
+
+    def identities(self, modality: Modality) -> Tensor:
+        """Of the training images."""
+        return torch.tensor([record.identity for record in self.training(modality)], dtype=torch.long)
+
     def testing(self, modality: Modality) -> list[Record]:
         return [record for record in self.test if record.modality == modality]
+
+    def counts(self) -> dict[str, int]:
+        return dict(zip(SPLITS, map(len, (*map(self.training, MODALITIES), self.query, self.gallery)), strict=True))
+
+    def expecting(self, name: str, *counts: int) -> "Dataset":
+        """The set with its published counts. A copy that differs gets a warning, since subsets are legitimate."""
+        if not self.query:
+            raise UsageError(f"{self.root} has no query images.")
+        found, expected = self.counts(), dict(zip(SPLITS, counts, strict=True))
+        differences = ", ".join(
+            f"{found[split]:,} {split} images (expected {count:,})"
+            for split, count in expected.items()
+            if found[split] != count
+        )
+        if differences:
+            logger.warning("This is not the whole of %s, so scores are not comparable: %s.", name, differences)
+        return replace(self, expected=expected)
 
     def fingerprint(self) -> str:
         """A digest of the records and their files' sizes, which survives copying the folder."""

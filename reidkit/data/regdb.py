@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from reidkit.data.layout import compare_counts, find_root, number_identities, read_path_list
+from reidkit.data.layout import find_root, number_identities, read_path_list
 from reidkit.data.records import MODALITIES, Dataset, Modality, Record
 from reidkit.errors import UsageError
 
@@ -31,9 +31,9 @@ class RegDB:
             for split in ("train", "test")
             for modality in MODALITIES
         }
-        compare_counts("RegDB", {name: (records, 2_060) for name, records in lists.items()})
         training = number_identities(lists["visible train"] + lists["infrared train"])
-        return Dataset(root, training, lists["visible test"], lists["infrared test"], {"trial": self.trial})
+        dataset = Dataset(root, training, lists["visible test"], lists["infrared test"], {"trial": self.trial})
+        return dataset.expecting("RegDB", *[2_060] * 4)
 
     def _records(self, root: Path, split: str, modality: Modality) -> list[Record]:
         word, camera = ("visible", 1) if modality == "visible" else ("thermal", 2)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from reidkit.data.layout import compare_counts, find_root, folder_records, number_identities, read_id_list
+from reidkit.data.layout import find_root, folder_records, number_identities, read_id_list
 from reidkit.data.records import Dataset, Modality, Record
 from reidkit.errors import UsageError
 
@@ -19,17 +19,7 @@ class SysuMM01:
     evaluator: ClassVar[str] = "sysu"
 
     def read(self) -> Dataset:
-        dataset = read_sysu_layout(self.root)
-        compare_counts(
-            "SYSU-MM01",
-            {
-                "visible training": (dataset.training("visible"), 22_258),
-                "infrared training": (dataset.training("infrared"), 11_909),
-                "visible test": (dataset.gallery, 6_775),
-                "infrared test": (dataset.query, 3_803),
-            },
-        )
-        return dataset
+        return read_sysu_layout(self.root).expecting("SYSU-MM01", 22_258, 11_909, 3_803, 6_775)
 
 
 def read_sysu_layout(folder: Path) -> Dataset:

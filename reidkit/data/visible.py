@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from reidkit.data.layout import compare_counts, find_root, image_names, name_fields, number_identities, read_path_list
+from reidkit.data.layout import find_root, image_names, name_fields, number_identities, read_path_list
 from reidkit.data.records import Dataset, Record
 
 logger = logging.getLogger(__name__)
@@ -81,5 +81,5 @@ def _read_folders(folder: Path, name: str, counts: tuple[int, int, int]) -> Data
 def _dataset(
     root: Path, name: str, lists: list[list[Record]], counts: tuple[int, int, int], details: dict[str, int]
 ) -> Dataset:
-    compare_counts(name, dict(zip(("training", "query", "gallery"), zip(lists, counts, strict=True), strict=True)))
-    return Dataset(root, number_identities(lists[0]), lists[1], lists[2], details)
+    dataset = Dataset(root, number_identities(lists[0]), lists[1], lists[2], details)
+    return dataset.expecting(name, counts[0], 0, *counts[1:])

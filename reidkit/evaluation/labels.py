@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reidkit.arrays import Integers, integers
-from reidkit.labels import renumber
+from reidkit.labels import noise_as_singletons, renumber
 
 
 class LabelQuality(NamedTuple):
@@ -33,6 +33,22 @@ def label_quality(true_ids: Integers, labels: Integers) -> LabelQuality:
     p_v = int(kept.sum()) / len(kept)
     fewer, more = sorted([len(people.unique()), int(clusters.max()) + 1])
     return LabelQuality(r_gt, r_ct, p_v, fewer / more, (r_gt + r_ct) / 2 * p_v * fewer / more)
+
+
+def label_agreement(first: Integers, second: Integers) -> float:
+    """The adjusted Rand index: 1 if they group alike, near 0 by chance. Negative labels stand alone."""
+    one = noise_as_singletons(renumber(integers(first, "first").cpu()))
+    other = noise_as_singletons(renumber(integers(second, "second", len(one)).cpu()))
+    both, in_one, in_other, total = map(_pairs, (one * len(one) + other, one, other, torch.zeros_like(one)))
+    if both == in_one == in_other:
+        return 1.0
+    chance = in_one * in_other / total
+    return (both - chance) / ((in_one + in_other) / 2 - chance)
+
+
+def _pairs(labels: Tensor) -> int:
+    sizes = labels.unique(return_counts=True)[1]
+    return int((sizes * (sizes - 1)).sum()) // 2
 
 
 def _purity(groups: Tensor, values: Tensor) -> float:

@@ -98,6 +98,22 @@ class MarketEvaluator:
         return [Search("single_query", "market", dataset.query, [dataset.gallery], dataset.details)]
 
 
+class FolderEvaluator:
+    """A manifest's test images in both directions, or its queries against its gallery. With neither, no search."""
+
+    def __call__(self, dataset: Dataset) -> list[Search]:
+        if not dataset.test:
+            return []
+        if dataset.details.get("roles") == "listed":
+            protocol = "market" if dataset.details["cameras"] else "regdb"
+            return [Search("query_to_gallery", protocol, dataset.query, [dataset.gallery])]
+        visible, infrared = map(dataset.testing, MODALITIES)
+        return [
+            Search("infrared_to_visible", "regdb", infrared, [visible]),
+            Search("visible_to_infrared", "regdb", visible, [infrared]),
+        ]
+
+
 def group_by_folder(records: Sequence[Record], cameras: Sequence[int]) -> Folders:
     """The images of each (identity, camera), all in ascending order."""
     folders: Folders = defaultdict(list)

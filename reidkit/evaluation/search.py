@@ -26,10 +26,12 @@ class Search:
     details: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else defines the figure. It is copied into the result."""
 
-    def score(self, features_of: Callable[[Sequence[Record]], Tensor], reranked: bool = False) -> dict[str, Any]:
-        """The entry of results.json: each metric is computed per trial, then averaged."""
+    def __post_init__(self) -> None:
         if not (self.queries and all(self.galleries)):
             raise UsageError(f"The test split has no images for the search '{self.mode}'. Check evaluation.name.")
+
+    def score(self, features_of: Callable[[Sequence[Record]], Tensor], reranked: bool = False) -> dict[str, Any]:
+        """The entry of results.json: each metric is computed per trial, then averaged."""
         query, trials = features_of(self.queries), []
         for gallery in self.galleries:
             pair = {"query": query, "gallery": features_of(gallery)}

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 
@@ -13,14 +15,19 @@ from reidkit.registry import Registry
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.reproducing import SUMMARY_FILE
 
-__all__ = ["draw"]
+__all__ = ["draw", "style"]
+
+
+def style() -> AbstractContextManager[None]:
+    # Names of runs and rows are text, even with dollar signs in them.
+    settings: Any = {"text.parse_math": False, "figure.constrained_layout.use": True, "svg.hashsalt": "reidkit"}
+    return matplotlib.rc_context(settings | {"svg.fonttype": "none"})
 
 
 def draw(folders: Sequence[Path], output: Path | None = None, *, registry: Registry | None = None) -> list[Path]:
     """Draw whichever figures the runs, or one reproduced table, have the data for."""
     first, written = folders[0], []
-    # Names of runs and rows are text, even with dollar signs in them.
-    with matplotlib.rc_context({"text.parse_math": False, "figure.constrained_layout.use": True}):
+    with style():
         if (first / SUMMARY_FILE).is_file() and len(folders) == 1:
             summary = json.loads(read_text(first / SUMMARY_FILE))
             check_format(summary["format"], first / SUMMARY_FILE)

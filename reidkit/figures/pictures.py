@@ -8,10 +8,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from sklearn.manifold import TSNE
 
-from reidkit.config import configure_scoring, read_layers
-from reidkit.config.schema import only
+from reidkit.config import load_scoring
 from reidkit.data import MODALITIES, Dataset, Preprocessing, Record
 from reidkit.data.decoding import decode
 from reidkit.inference import Model
@@ -27,14 +25,17 @@ THUMBNAIL = Preprocessing((128, 64))
 
 
 def from_run(run: RunFolder, registry: Registry) -> dict[str, Figure]:
-    scoring = configure_scoring(only(read_layers(run.config), ("data", "evaluation")), registry)
+    scoring = load_scoring(run.config, (), registry)
     dataset = scoring.read_data()
     model = Model.open(run.path, scoring.runtime, registry)
-    return {"tsne": tsne(model, dataset), "clusters": sample_clusters(dataset, read_labels(run.labels))}
+    clusters = sample_clusters(dataset, read_labels(run.labels))
+    return {**({"tsne": tsne(model, dataset)} if dataset.test else {}), "clusters": clusters}
 
 
 def tsne(model: Model, dataset: Dataset) -> Figure:
     """Randomly chosen test people: a colour is a person, and a shape is a spectrum."""
+    from sklearn.manifold import TSNE  # It takes a second to load, and a report does not need it.
+
     rng = random.Random(0)
     people = _sample(rng, sorted({record.identity for record in dataset.query}), PEOPLE)
     chosen = {

@@ -2,7 +2,7 @@
 
 from reidkit.labeling.given import FileLabeler, GivenLabeler, TrueLabeler
 from reidkit.labeling.hybrid import HybridContrast, HybridTraining
-from reidkit.labeling.plain import Dbscan, DbscanOptions, FixedLabels, Labeler, Samples, call_labeler
+from reidkit.labeling.plain import Dbscan, DbscanOptions, FixedLabels, JaccardOptions, Labeler, Samples, call_labeler
 from reidkit.labeling.self_training import (
     ClusterContrast,
     DualTraining,
@@ -23,6 +23,7 @@ __all__ = [
     "GivenLabeler",
     "HybridContrast",
     "HybridTraining",
+    "JaccardOptions",
     "Labeler",
     "MemoryOptions",
     "Samples",

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from reidkit.data import Dataset, Modality
+from reidkit.data import UNKNOWN, Dataset, Modality
 from reidkit.errors import UsageError
 from reidkit.labeling.table import read_labels
 
@@ -22,7 +22,13 @@ class TrueLabeler(GivenLabeler):
     """The data set's own identities: the semi-supervised and supervised settings."""
 
     def read(self, dataset: Dataset, modality: Modality) -> Tensor:
-        return torch.tensor([record.identity for record in dataset.training(modality)])
+        identities = dataset.identities(modality)
+        if (identities == UNKNOWN).all():
+            raise UsageError(
+                f"'truth' needs identities, and none of the {modality} training images has one. "
+                "A manifest can give them."
+            )
+        return identities
 
 
 @dataclass(frozen=True)

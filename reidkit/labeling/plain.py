@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from reidkit.arrays import Integers, integers
-from reidkit.clustering import Variant, cluster
+from reidkit.clustering import Backend, Graph, Variant, dbscan, jaccard_graph
 from reidkit.data import Modality
+from reidkit.extras import import_faiss
 from reidkit.labels import renumber
 from reidkit.options import Count, Radius
 
@@ -39,20 +40,30 @@ def call_labeler(labeler: Labeler, features: Tensor, samples: Samples) -> Tensor
     return renumber(labels.to(features.device))
 
 
-def check_neighbour_counts(k1: int, k2: int) -> None:
-    if k2 > k1:
-        raise ValueError(f"k2 ({k2}) cannot exceed k1 ({k1}).")
+@dataclass(frozen=True, kw_only=True)
+class JaccardOptions:
+    k1: Count = 30
+    k2: Count = 6
+    min_samples: Count = 4
+    neighbours: Backend = "exact"
+
+    def __post_init__(self) -> None:
+        if self.k2 > self.k1:
+            raise ValueError(f"k2 ({self.k2}) cannot exceed k1 ({self.k1}).")
+        if self.neighbours == "faiss":
+            import_faiss()
+
+    def graph(self, features: Tensor, eps: float) -> Graph:
+        variant: Variant = getattr(self, "variant", "cluster")
+        return jaccard_graph(features, k1=self.k1, k2=self.k2, eps=eps, variant=variant, neighbours=self.neighbours)
+
+    def clusters(self, features: Tensor, eps: float) -> Tensor:
+        return dbscan(self.graph(features, eps), eps=eps, min_samples=self.min_samples)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DbscanOptions:
-    k1: Count = 30
-    k2: Count = 6
+class DbscanOptions(JaccardOptions):
     eps: Radius = 0.6
-    min_samples: Count = 4
-
-    def __post_init__(self) -> None:
-        check_neighbour_counts(self.k1, self.k2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +73,4 @@ class Dbscan(DbscanOptions):
     variant: Variant = "cluster"
 
     def __call__(self, features: Tensor, samples: Samples) -> Tensor:
-        return cluster(
-            features, k1=self.k1, k2=self.k2, eps=self.eps, min_samples=self.min_samples, variant=self.variant
-        )
+        return self.clusters(features, self.eps)

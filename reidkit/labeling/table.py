@@ -3,21 +3,25 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor
 
 from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.data.layout import clean_path
+from reidkit.data.sheets import SEPARATORS, read_rows
 from reidkit.errors import UsageError
-from reidkit.files import FORMAT, check_format, read_text, write_text
+from reidkit.files import FORMAT, check_format, write_text
 
 
 def write_labels(path: Path, dataset: Dataset, labels: Mapping[Modality, Tensor]) -> None:
     """One row for each training image, with -1 where it has no label."""
     text = io.StringIO()
-    writer = csv.writer(text)
+    # A spreadsheet may split at another separator, and reads UTF-8 as such only after a byte order mark.
+    names = "".join(record.path for record in dataset.train)
+    text.write("" if names.isascii() else "\N{BYTE ORDER MARK}")
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL if set(SEPARATORS) & set(names) else csv.QUOTE_MINIMAL)
     writer.writerow(["path", "modality", "label", "format"])
     for modality in MODALITIES:
         records = dataset.training(modality)
@@ -32,8 +36,7 @@ def write_labels(path: Path, dataset: Dataset, labels: Mapping[Modality, Tensor]
 def read_labels(path: Path) -> dict[str, int]:
     """Each image's label. A blank or negative one becomes -1."""
     labels: dict[str, int] = {}
-    for line, row in _rows(path):
-        where = f"{path}, line {line}"
+    for where, row in read_rows(path, ("path", "label")):
         if not row["path"]:
             raise UsageError(f"{where}: the row has no path.")
         image, label = clean_path(row["path"]), max(-1, _whole_number(row["label"] or "-1", f"{where}: the label"))
@@ -42,29 +45,6 @@ def read_labels(path: Path) -> dict[str, int]:
         if row.get("format"):
             check_format(_whole_number(row["format"], f"{where}: the format"), where)
     return labels
-
-
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    text = read_text(path)
-    try:
-        for delimiter in ",;\t|":
-            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            names = ([cell.strip().lower() for cell in cells] for cells in reader)
-            header = next((row for row in names if {"path", "label"} <= set(row)), None)
-            if header is None:
-                continue
-            if header.count("path") > 1 or header.count("label") > 1:
-                raise UsageError(f"{path}, line {reader.line_num}: the header has two path or label columns.")
-            for raw in reader:
-                cells = [cell.strip() for cell in raw]
-                if any(cells[len(header) :]):
-                    raise UsageError(f"{path}, line {reader.line_num}: the row has more cells than the header.")
-                if any(cells):
-                    yield reader.line_num, dict(zip(header, cells + [""] * len(header), strict=False))
-            return
-    except csv.Error as error:
-        raise UsageError(f"{path} is not a CSV file: {error}") from None
-    raise UsageError(f"{path} has no header row with the columns 'path' and 'label'.")
 
 
 def _whole_number(text: str, what: str) -> int:

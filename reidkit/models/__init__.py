@@ -3,6 +3,7 @@
 from reidkit.models.encoder import Architecture, Backbone, Encoder, Features
 from reidkit.models.norm import GroupedBatchNorm, neck, statistics_kept
 from reidkit.models.resnet import resnet18, resnet34, resnet50, resnet101
+from reidkit.models.weights import starting_encoder
 
 __all__ = [
     "Architecture",
@@ -15,5 +16,6 @@ __all__ = [
     "resnet34",
     "resnet50",
     "resnet101",
+    "starting_encoder",
     "statistics_kept",
 ]

@@ -13,7 +13,14 @@ from reidkit.models.encoder import Architecture, Backbone, Encoder
 Weights = Literal["imagenet", "none"] | Path
 
 
-def starting_encoder(backbone: Backbone, architecture: Architecture, weights: Weights, *, bf16: bool) -> Encoder:
+def starting_encoder(
+    backbone: Backbone,
+    architecture: Architecture = Architecture(),
+    weights: Weights = "imagenet",
+    *,
+    bf16: bool = False,
+) -> Encoder:
+    """An encoder on the backbone, with ImageNet's weights, a file's or none."""
     whole_model = load_weights(backbone, weights)
     encoder = Encoder(backbone, architecture, bf16=bf16)
     encoder.inherit(whole_model)

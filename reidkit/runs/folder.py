@@ -19,11 +19,14 @@ from reidkit.inference import MODEL_FILE
 FREE_ON_RESUME = (
     "device",
     "data.root",
+    "data.manifest",
     "source.root",
     "train.epochs",
     "train.evaluate_every",
     "train.compile",
     "train.cuda_graph",
+    "train.report",
+    "train.tensorboard",
     "evaluation.",
 )
 """Keys that do not change what the finished epochs mean. The checkpoints guard the data itself."""
@@ -37,6 +40,8 @@ class RunFolder:
         self.results = path / "results.json"
         self.labels = path / "labels.csv"
         self.model = path / MODEL_FILE
+        self.report = path / "report.html"
+        self.board = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
 
     @classmethod
@@ -44,14 +49,19 @@ class RunFolder:
         """runs/PROJECT-RECIPE, numbered from the second run on. Resuming takes the latest, or the config's own."""
         if resume and cls(config.parent).checkpoints.is_dir() and cls(config.parent).config == config:
             return cls(config.parent)
-        name = f"{config.parent.name}-{config.stem}".lstrip(".-")
         latest = None
-        for number in count(1):
-            folder = cls(Path("runs", name if number == 1 else f"{name}-{number}"))
+        for folder in map(cls, default_folders(config)):
             if not folder.path.exists():
                 return latest if resume and latest else folder
             latest = folder
         raise AssertionError
+
+    @classmethod
+    def existing(cls, run: str | Path) -> "RunFolder":
+        folder = cls(Path(run))
+        if not folder.config.is_file():
+            raise UsageError(f"{run} is not a run folder: it has no {folder.config.name}.")
+        return folder
 
     def check(self, config: CfgNode, resume: bool) -> None:
         """Refuse to overwrite anything, or to continue a run under other settings."""
@@ -113,6 +123,11 @@ class RunFolder:
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         write_text(self.results, json.dumps(results, indent=2) + "\n")
+
+
+def default_folders(config: str | Path, ending: str = "") -> Iterator[Path]:
+    name = f"{Path(config).parent.name}-{Path(config).stem}{ending}".lstrip(".-")
+    return (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
 
 
 def _plain(config: CfgNode) -> Any:

@@ -3,15 +3,18 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from reidkit.data import Dataset
-from reidkit.evaluation import label_quality
+from torch import Tensor
+
+from reidkit.data import Dataset, Modality
+from reidkit.evaluation import label_agreement
 from reidkit.files import FORMAT, write_text
-from reidkit.labeling import TrueLabeler
-from reidkit.labels import cluster_count, commonest
 from reidkit.models import Encoder
+from reidkit.runs.board import Board
+from reidkit.runs.diagnostics import diagnose
 from reidkit.runs.folder import RunFolder
 from reidkit.training import Method
 from reidkit.training.checkpoint import Checkpoint, Position
@@ -41,12 +44,18 @@ class Monitor:
     """Each stage's entries, shared by all the monitors of one run."""
     score: Callable[[Encoder], list[dict[str, Any]]] | None = None
     score_every: int = 0
+    board: Board | None = None
+    last_labels: WeakKeyDictionary[Method, dict[Modality, Tensor]] = field(default_factory=WeakKeyDictionary)
 
     def checkpoint(self, stage: str) -> Checkpoint:
         return Checkpoint(self.folder.checkpoints / f"{stage}.safetensors", self.fingerprint)
 
     def inspect(self, method: Method, epoch: int | None) -> dict[str, Any]:
         entry = {**diagnose(self.dataset, method), **method.notes()}
+        labels = {modality: values.cpu().clone() for modality, values in method.labels().items()}
+        for modality, before in self.last_labels.get(method, {}).items():
+            entry[f"{modality}/stability"] = label_agreement(before, labels[modality])
+        self.last_labels[method] = labels
         if self.score and self.score_every and epoch is not None and (epoch + 1) % self.score_every == 0:
             first = self.score(method.encoder)[0]
             entry |= {f"test/{key}": first[key] for key in ("rank1", "mAP", "mINP")}
@@ -56,27 +65,11 @@ class Monitor:
         self.logs[stage] = position.log
         entries = ({"format": FORMAT, "stage": name, **entry} for name, log in self.logs.items() for entry in log)
         write_text(self.folder.metrics, "".join(json.dumps(entry) + "\n" for entry in entries))
+        if self.board:
+            self.board.record(stage, position.log)
         if not announce:
             logger.info("%s: restored after %d epochs", stage, position.epochs)
             return
         entry = position.log[-1]
         figures = ", ".join(text.format(entry[key]) for key, text in ANNOUNCED.items() if key in entry)
         logger.info("%s %s | %s", stage, f"epoch {entry['epoch']}" if "epoch" in entry else "final", figures)
-
-
-def diagnose(dataset: Dataset, method: Method) -> dict[str, float]:
-    """Counts of the labels, and how well they agree with the true identities."""
-    entry: dict[str, float] = {}
-    labels, links = method.labels(), method.links()
-    truths = {modality: TrueLabeler().read(dataset, modality) for modality in labels}
-    for modality, values in labels.items():
-        counts = {"clusters": len(values[values >= 0].unique()), "left_out": int((values < 0).sum())}
-        figures = counts | label_quality(truths[modality], values)._asdict()
-        entry |= {f"{modality}/{name}": figure for name, figure in figures.items()}
-    if links is not None:
-        visible, infrared = labels["visible"].cpu(), links.cpu()
-        # A class stands for the person who has most images in it.
-        people = commonest(truths["visible"], visible, cluster_count(visible))
-        entry["infrared/accuracy"] = float(((infrared >= 0) & (people[infrared] == truths["infrared"])).double().mean())
-        entry["infrared/empty_classes"] = len(people) - len(infrared[infrared >= 0].unique())
-    return entry

@@ -2,7 +2,6 @@
 
 import logging
 import platform
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -12,20 +11,20 @@ from typing import Any, cast
 from torch import Tensor
 
 import reidkit
-from reidkit.config import Experiment, configure, read_layers, read_overrides
+from reidkit.config import Experiment, Overrides, load_experiment
 from reidkit.crossmodal import CrossModal, Handover, NoAssigner, TrueAssigner
-from reidkit.data import MODALITIES, Dataset, ImageSet, Modality
+from reidkit.data import UNKNOWN, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
 from reidkit.files import FORMAT
 from reidkit.inference import Model
 from reidkit.labeling import FixedLabels, GivenLabeler, Labeler, SelfTraining, TrueLabeler
 from reidkit.labeling.table import write_labels
 from reidkit.labels import renumber, require_clusters
-from reidkit.models import Architecture, Encoder
-from reidkit.models.weights import Weights, starting_encoder
 from reidkit.registry import Registry
+from reidkit.runs.board import Board
+from reidkit.runs.diagnostics import diagnose
 from reidkit.runs.folder import RunFolder
-from reidkit.runs.monitor import Monitor, diagnose
+from reidkit.runs.monitor import Monitor
 from reidkit.runs.scorer import Scorer
 from reidkit.training import Method, Procedure, Source, Stage, TrainedLabeler
 from reidkit.training.loop import Loop
@@ -35,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 def train(
     config: str | Path | None,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     output: str | Path | None = None,
     resume: bool = False,
@@ -53,7 +52,7 @@ def train(
         config = RunFolder(Path(output)).config
     folder = RunFolder(Path(output)) if output else RunFolder.default(Path(config), resume)
     registry = registry or Registry.discover()
-    experiment = configure([*read_layers(config), read_overrides(overrides)], registry)
+    experiment = load_experiment(config, overrides, registry)
     folder.check(experiment.config, resume)
     if resume and not folder.config.exists():
         logger.info("%s has no run to resume, so a new one starts.", folder.path)
@@ -71,22 +70,18 @@ class Run:
         self.experiment, self.config, self.folder, self.registry = experiment, experiment.config, folder, registry
         self.dataset = dataset = experiment.read_data()
         runtime, last = experiment.runtime, experiment.last_procedure
-        spectra = MODALITIES if isinstance(experiment.method, CrossModal) else experiment.method.spectra
-        for modality in spectra:
-            if not dataset.training(modality):
-                raise UsageError(
-                    f"{dataset.root} has no {modality} training images. For one spectrum, set method.name=none."
-                )
+        dataset.require_training(spectra := experiment.spectra)
         counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in spectra)
         logger.info("Training on %s images (%s, %s) into %s", counts, runtime.device, runtime.precision, folder.path)
         fingerprint = dataset.fingerprint()
         self.source, source_fingerprint = self._source(fingerprint)
-        self.monitor = Monitor(folder, dataset, fingerprint + source_fingerprint, logs={})
+        board = Board(folder.board) if self.config.train.tensorboard else None
+        self.monitor = Monitor(folder, dataset, fingerprint + source_fingerprint, logs={}, board=board)
         self.given = self._given_labels()
         # Built only so that an architecture that does not fit the backbone fails now.
-        self._encoder(experiment.labeler_procedure.model, "none")
+        experiment.encoder(experiment.labeler_procedure.model, "none")
         runtime.reseed(self.config.seed, "untrained")
-        untrained = self._encoder(last.model)
+        untrained = experiment.encoder(last.model)
         self.scorer = Scorer(experiment, dataset, last.preprocessing)
         # Decoded now, so that a corrupt file is found before the labeler's hours of training.
         self.images = {modality: self._load(dataset, last, modality) for modality in spectra}
@@ -105,17 +100,27 @@ class Run:
         results = self._results(method)
         self.folder.write_config(self.config)
         self.folder.write_results(results)
+        self.folder.report.unlink(missing_ok=True)
+        if self.config.train.report:
+            from reidkit.runs.reporting import report_finished  # It loads matplotlib, which takes a second.
+
+            report_finished(self.folder, self.experiment, model)
         return results
 
     def _source(self, target_fingerprint: str) -> tuple[Source | None, str]:
         if self.experiment.read_source is None:
             return None, ""
         source = self.experiment.read_source()
+        source.require_training(["visible"])
         fingerprint = source.fingerprint()
         if source.root.samefile(self.dataset.root) or fingerprint == target_fingerprint:
             raise UsageError("The source set is the data set itself, so its identities would leak. Choose another.")
         images = self._load(source, self.experiment.labeler_procedure, "visible")
-        labels = TrueLabeler().read(source, "visible").unique(return_inverse=True)[1]
+        if UNKNOWN in (people := source.identities("visible")):
+            raise UsageError(
+                f"A source set needs an identity for every visible training image. {source.root} lacks some."
+            )
+        labels = people.unique(return_inverse=True)[1]
         return Source(images, labels), f"+{fingerprint}"
 
     def _given_labels(self) -> dict[Modality, Tensor] | None:
@@ -159,21 +164,16 @@ class Run:
         monitor, images = self.monitor, partial(self._load, self.dataset, procedure)
         if procedure.preprocessing == last.preprocessing:
             images = partial(self.images.__getitem__)
-            if procedure is last or self.experiment.method.uses_labeler_weights:
+            if self.scorer.searches and (procedure is last or self.experiment.method.uses_labeler_weights):
                 score = partial(self.scorer.score, mirror=procedure.mirror)
                 monitor = replace(monitor, score=score, score_every=config.train.evaluate_every)
         loop = Loop(runtime, monitor, config.seed, config.train.compile, config.train.cuda_graph)
-        encoder = partial(self._encoder, procedure.model)
+        encoder = partial(self.experiment.encoder, procedure.model)
         return Stage(name, procedure.optimizer, length.epochs, length.steps, images, encoder, loop)
 
     def _load(self, dataset: Dataset, procedure: Procedure, modality: Modality) -> ImageSet:
         device = self.experiment.runtime.device
         return ImageSet.load(dataset.root, dataset.training(modality), procedure.preprocessing, device)
-
-    def _encoder(self, architecture: Architecture, weights: Weights | None = None) -> Encoder:
-        backbone, runtime = self.experiment.backbone(), self.experiment.runtime
-        encoder = starting_encoder(backbone, architecture, weights or self.experiment.weights, bf16=runtime.bf16)
-        return encoder.to(runtime.device)
 
     def _setting(self) -> str:
         experiment = self.experiment

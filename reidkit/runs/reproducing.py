@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import pydantic
 
-from reidkit.config import Experiment, configure, read_layers, read_overrides
+from reidkit.config import Experiment, load_experiment, read_layers, read_overrides
 from reidkit.config.layers import MAX_BYTES, locate, parse
 from reidkit.config.schema import last_name
 from reidkit.errors import UsageError, suggest
@@ -142,7 +142,7 @@ def plan_jobs(
         for seed, trial in product(dict.fromkeys(table.seeds), dict.fromkeys(table.trials) or [None]):
             own = [*words, f"seed={seed}", *([] if trial is None else [f"data.trial={trial}"])]
             try:
-                experiment = configure([*layers, read_overrides(own)], registry)
+                experiment = load_experiment(config, own, registry)
             except UsageError as error:
                 hint = (
                     " Or give each data set's folder with --root NAME=DIR." if "root is required" in str(error) else ""

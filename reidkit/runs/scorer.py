@@ -25,6 +25,8 @@ class Scorer:
         self.rows = {record: row for row, record in enumerate(record for records in spectra for record in records)}
 
     def score(self, encoder: Encoder, mirror: bool) -> list[dict[str, Any]]:
+        if not self.searches:
+            return []
         features = torch.cat([embed(encoder, images, mirror=mirror) for images in self.images])
 
         def features_of(records: Sequence[Record]) -> Tensor:

@@ -46,6 +46,8 @@ class Loop:
         state |= {f"adam.{name}": tensor for name, tensor in optimizer.state().items()}
         checkpoint = self.observer.checkpoint(stage)
         if position := checkpoint.restore(state):
+            # So that the next epoch's labels are compared with these, as in an unbroken run.
+            self.observer.inspect(method, None)
             self.observer.record(stage, position, announce=False)
         else:
             position = Position()

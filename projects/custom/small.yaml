@@ -1,0 +1,6 @@
+# BMIL with ResNet-18, small batches and narrow neighbourhoods, for about a thousand images of each spectrum.
+_BASE_:
+  - ../bmil/toy.yaml
+  - ../../configs/datasets/folder.yaml
+data:
+  size: [128, 64]

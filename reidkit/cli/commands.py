@@ -1,0 +1,157 @@
+"""What each command does. Each imports what it needs, so that --help does not wait for torch."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+import reidkit
+from reidkit.errors import UsageError
+from reidkit.registry import KINDS, Registry
+
+
+def check(args: Namespace) -> None:
+    from reidkit.config import load_experiment
+    from reidkit.data.checking import check_dataset
+    from reidkit.tables import findings_table
+
+    experiment = load_experiment(args.config, args.overrides, Registry.discover())
+    findings = check_dataset(dataset := experiment.read_data())
+    print(json.dumps(asdict(findings), indent=2) if args.json else findings_table(findings))
+    dataset.require_training(experiment.spectra)
+    experiment.evaluator(dataset)
+    if findings.unreadable:
+        raise UsageError(f"{len(findings.unreadable)} images cannot be read, so training would stop.")
+    if findings.leaks:
+        raise UsageError(f"{len(findings.leaks)} images are in both training and test, so a score would be false.")
+
+
+def toy(args: Namespace) -> None:
+    from reidkit.data.toy import write_toy
+
+    write_toy(args.folder, args.scale, args.seed)
+    print(f"The {args.scale} toy set is in {args.folder}, in SYSU-MM01's layout.")
+
+
+def label(args: Namespace) -> None:
+    from reidkit.runs import preview_labels
+    from reidkit.tables import preview_table
+
+    # --eps takes all the words after it, overrides included.
+    count = next((place for place, word in enumerate(args.eps) if word[:1].isalpha()), len(args.eps))
+    try:
+        radii = [float(each) for word in args.eps[:count] for each in word.strip("[]").split(",")]
+    except ValueError:
+        raise UsageError(f"--eps takes numbers, as in --eps 0.4,0.5,0.6, not {' '.join(args.eps[:count])}.") from None
+    print(preview_table(preview_labels(args.config, args.overrides + args.eps[count:], eps=radii, output=args.output)))
+
+
+def train(args: Namespace) -> None:
+    from reidkit.tables import labels_table, results_table
+
+    results = reidkit.train(args.config, args.overrides, output=args.output, resume=args.resume)
+    print(labels_table(results["labels"]), results_table(results), f"The run is in {results['run']}", sep="\n\n")
+
+
+def evaluate(args: Namespace) -> None:
+    from reidkit.runs import evaluate_run
+    from reidkit.tables import results_table
+
+    results = evaluate_run(args.folder, args.overrides)
+    print(json.dumps(results, indent=2) if args.json else results_table(results))
+
+
+def report(args: Namespace) -> None:
+    from reidkit.runs.reporting import report
+
+    print(report(args.folder, args.overrides, output=args.output, pictures=not args.no_pictures))
+
+
+def embed(args: Namespace) -> None:
+    import numpy as np
+
+    from reidkit.files import FORMAT, replacing, require_suffix
+
+    require_suffix(args.output, ".npz")
+    model, paths = reidkit.load(args.run, device=args.device, precision=args.precision), _images(args)
+    with replacing(args.output) as scratch, scratch.open("wb") as file:
+        vectors, names = model.embed(paths, modality=args.modality).numpy(), list(map(str, paths))
+        np.savez(file, embeddings=vectors, paths=names, modality=args.modality, model=model.digest, format=FORMAT)
+    print(f"{args.output} holds {len(paths):,} vectors of width {vectors.shape[1]}.")
+
+
+def index(args: Namespace) -> None:
+    from reidkit.search import Index
+
+    paths = _images(args)
+    gallery = Index(args.output, args.run, device=args.device, precision=args.precision)
+    if args.backend:
+        gallery.use(args.backend)
+    added = gallery.add(paths, modality=args.modality)
+    print(f"Added {added:,} new or changed images. {args.output} holds {len(gallery):,}.")
+
+
+def search(args: Namespace) -> None:
+    from reidkit.files import require_suffix
+    from reidkit.search import Index
+
+    if args.page:
+        require_suffix(args.page, ".html")
+    options = {"modality": args.modality, "top": args.top, "threshold": args.threshold, "rerank": args.rerank}
+    answers = Index(args.index, device=args.device, precision=args.precision).search(_images(args), **options)
+    if args.page:
+        from reidkit.pages.matches import write_search_page
+
+        write_search_page(args.page, answers)
+    if args.json:
+        print(json.dumps(answers, indent=2))
+        return
+    for answer in answers:
+        lines = [f"{rank:4} {each['score']:7.3f}  {each['path']}" for rank, each in enumerate(answer["matches"], 1)]
+        print(answer["query"], *(lines or ["     no match"]), sep="\n")
+
+
+def export(args: Namespace) -> None:
+    from reidkit.export import export_onnx
+
+    distance = export_onnx(args.run, args.output)
+    print(f"Wrote {args.output}. Its unit vectors in onnxruntime are within {distance:.1e} of torch's.")
+
+
+def reproduce(args: Namespace) -> None:
+    from reidkit import runs
+    from reidkit.tables import comparison_table
+
+    roots = {name: folder for name, _, folder in (word.partition("=") for word in args.root)}
+    if not all(roots.values()):
+        raise UsageError("--root takes NAME=DIR, as in --root sysu=data/SYSU-MM01.")
+    choices = {"rows": args.row, "seeds": args.seed, "trials": args.trial}
+    summary = runs.reproduce(args.table, args.overrides, roots=roots, output=args.output, **choices)
+    print(comparison_table(summary, args.format))
+
+
+def figures(args: Namespace) -> None:
+    from reidkit.figures import draw
+
+    print(*draw(args.folders, args.output), sep="\n")
+
+
+def plugins(args: Namespace) -> None:
+    from reidkit.tables import plugins_table
+
+    print(plugins_table(Registry.discover(), [args.kind] if args.kind else KINDS))
+
+
+def new_plugin(args: Namespace) -> None:
+    from reidkit import scaffold
+
+    folder = scaffold.new_plugin(args.name, args.kind, args.output)
+    print(f"The package is in {folder}. Its README.md says how to install, test and use it.")
+
+
+def _images(args: Namespace) -> list[Path]:
+    from reidkit.data import find_images
+    from reidkit.data.checking import readable
+
+    paths = find_images(args.images)
+    return readable(paths) if args.skip_unreadable else paths

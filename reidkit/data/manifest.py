@@ -1,0 +1,97 @@
+"""A CSV file that lists a user's images, with whatever is known of each."""
+
+import os
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from reidkit.data.layout import clean_path
+from reidkit.data.records import MODALITIES, UNKNOWN, Dataset, Modality, Record
+from reidkit.data.sheets import read_rows
+from reidkit.errors import UsageError, suggest
+
+Choice = TypeVar("Choice")
+
+MODALITY_WORDS: dict[str, Modality] = {
+    **dict.fromkeys(("visible", "vis", "rgb"), MODALITIES[0]),
+    **dict.fromkeys(("infrared", "ir", "nir", "thermal"), MODALITIES[1]),
+}
+SPLIT_WORDS = {"": "train", "training": "train", **{word: word for word in ("train", "test", "query", "gallery")}}
+NOT_KNOWN = ("", "-", "-1", "?", "n/a", "#n/a", "na", "nan", "none", "null", "unknown")
+
+
+class Row(NamedTuple):
+    path: str
+    modality: Modality
+    camera: str | None = None
+    identity: str | None = None
+    split: str = "train"
+
+
+def read_manifest(path: Path, root: Path) -> list[Row]:
+    """In order of path, so that sorting the sheet changes nothing."""
+    rows: dict[str, Row] = {}
+    for where, cells in read_rows(path, ("path", "modality"), ("camera", "identity", "split")):
+        if not cells["path"]:
+            raise UsageError(f"{where}: the row has no path.")
+        image = root / clean_path(cells["path"])
+        if not os.path.isfile(image):  # noqa: PTH113 - unlike Path's, it takes any text
+            raise UsageError(f"{where}: the image {image} does not exist. Paths start from data.root.")
+        row = Row(
+            Path(os.path.relpath(image, root)).as_posix(),
+            _choice(cells["modality"], MODALITY_WORDS, f"{where}: the modality"),
+            _name(cells["camera"], f"{where}: the camera"),
+            _name(cells["identity"], f"{where}: the identity"),
+            _choice(cells["split"], SPLIT_WORDS, f"{where}: the split"),
+        )
+        if row.split != "train" and row.identity is None:
+            raise UsageError(f"{where}: a {row.split} image needs an identity, or it could not be scored.")
+        if rows.setdefault(row.path, row) != row:
+            raise UsageError(f"{where}: {row.path} is listed again, with other values.")
+    if not rows:
+        raise UsageError(f"{path} lists no images.")
+    return sorted(rows.values(), key=lambda row: row.path.split("/"))
+
+
+def dataset_of(rows: list[Row], root: Path) -> Dataset:
+    people = _numbers(row.identity for row in rows if row.identity is not None)
+    # A camera that records both spectra counts as two.
+    cameras = _numbers((row.modality, row.camera) for row in rows)
+    splits: dict[str, list[Record]] = {split: [] for split in SPLIT_WORDS.values()}
+    for row in rows:
+        camera = 1 + cameras[row.modality, row.camera]
+        splits[row.split].append(Record(row.path, people.get(row.identity, UNKNOWN), camera, row.modality))
+    tested = [row for row in rows if row.split != "train"]
+    if both := {row.identity for row in tested} & {row.identity for row in rows if row.split == "train"}:
+        raise UsageError(
+            f"The manifest has {len(both)} people in both training and test, such as '{min(map(str, both))}', so a "
+            "score would be false. Give all the images of one person to one side."
+        )
+    if not splits["test"]:
+        details = {"roles": "listed", "cameras": all(row.camera for row in tested)} if tested else {}
+        return Dataset(root, splits["train"], splits["query"], splits["gallery"], details)
+    visible, infrared = ([each for each in splits["test"] if each.modality == modality] for modality in MODALITIES)
+    if splits["query"] or splits["gallery"] or not (visible and infrared):
+        raise UsageError("The manifest's test rows must cover both spectra. Otherwise use only query and gallery.")
+    return Dataset(root, splits["train"], infrared, visible)
+
+
+def _choice(text: str, choices: Mapping[str, Choice], what: str) -> Choice:
+    if text.lower() not in choices:
+        raise UsageError(f"{what} '{text:.40}' is not known. {suggest(text, filter(None, choices))}")
+    return choices[text.lower()]
+
+
+def _name(text: str, what: str) -> str | None:
+    """The same name however a spreadsheet has spelt it: 007, 7 and 7.0 are one, and so are Ann and ann."""
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", text, re.IGNORECASE):
+        raise UsageError(f"{what} '{text}' is a number that a spreadsheet has rounded. Format its column as text.")
+    name = " ".join(text.replace("\N{MINUS SIGN}", "-").casefold().split())
+    if number := re.fullmatch(r"(-?)0*(\d+?)([.,]00?)?", name):
+        name = number[1] + number[2]
+    return None if name in NOT_KNOWN else name
+
+
+def _numbers(names: Iterable[Hashable]) -> dict[Hashable, int]:
+    return {name: number for number, name in enumerate(dict.fromkeys(names))}

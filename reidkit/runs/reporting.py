@@ -1,0 +1,95 @@
+"""A run's report.html."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from reidkit.config import Overrides, Scoring, load_scoring
+from reidkit.data import MODALITIES
+from reidkit.errors import UsageError
+from reidkit.figures import curves, style
+from reidkit.files import read_text, require_suffix
+from reidkit.inference import Model
+from reidkit.labeling.table import read_labels
+from reidkit.pages.clusters import contact_sheets
+from reidkit.pages.rendering import chart, write_page
+from reidkit.registry import Registry
+from reidkit.runs.examples import mutual_matches, retrievals
+from reidkit.runs.folder import RunFolder
+from reidkit.tables import LABEL_COLUMNS, METRICS
+
+Item = TypeVar("Item")
+
+EXAMPLES = 5
+
+
+def report(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    output: str | Path | None = None,
+    pictures: bool = True,
+    registry: Registry | None = None,
+) -> Path:
+    """Do what `reidkit report` does, and return the page. An unfinished run gets its curves so far."""
+    folder, registry = RunFolder.existing(run), registry or Registry.discover()
+    require_suffix(page := Path(output or folder.report), ".html")
+    if not (pictures and folder.results.exists()):
+        write_report(folder, page)
+        return page
+    scoring = load_scoring(folder.config, overrides, registry)
+    try:
+        write_report(folder, page, _examples(folder, scoring, Model.open(folder.path, scoring.runtime, registry)))
+    except UsageError as error:
+        raise UsageError(f"{error} For a report without the images, add --no-pictures.") from None
+    return page
+
+
+def write_report(folder: RunFolder, page: Path, examples: dict[str, Any] | None = None) -> None:
+    results = folder.read_results() if folder.results.exists() else None
+    log = folder.read_metrics() if folder.metrics.exists() else []
+    with style():
+        figures = {
+            "cmc": curves.cmc(results) if results else None,
+            "losses": curves.losses(log),
+            "labels": curves.label_curves({"": log}),
+        }
+        charts = {name: chart(figure) for name, figure in figures.items() if figure}
+    tables = {"metrics": METRICS, "label_columns": LABEL_COLUMNS}
+    context = {"results": results, "charts": charts, "config": read_text(folder.config), "examples": examples}
+    write_page(page, "report.html", title=folder.path.resolve().name, **tables, **context)
+
+
+def report_finished(folder: RunFolder, scoring: Scoring, model: Model) -> None:
+    write_report(folder, folder.report, _examples(folder, scoring, model))
+
+
+def _examples(folder: RunFolder, scoring: Scoring, model: Model) -> dict[str, Any]:
+    dataset, by_path = scoring.read_data(), read_labels(folder.labels)
+    labels = {
+        modality: torch.tensor(
+            [by_path.get(record.path, -1) for record in dataset.training(modality)], dtype=torch.long
+        )
+        for modality in MODALITIES
+    }
+    labelled = {modality: values for modality, values in labels.items() if (values >= 0).any()}
+    if not labelled and max(by_path.values()) >= 0:
+        raise UsageError(f"{dataset.root} does not hold the images that {folder.path} trained on.")
+    examples = {"root": dataset.root, "sheets": contact_sheets(dataset, labelled, largest=2, others=6)}
+    if searches := scoring.evaluator(dataset):
+        found = retrievals(model, dataset, searches[0])
+        good, bad = [each for each in found if each.rank == 1], [each for each in found if each.rank > 1]
+        chosen = {"good": _spread(good), "bad": _spread(bad), "right": len(good), "asked": len(found)}
+        return examples | {"retrievals": {"mode": searches[0].mode, **chosen}}
+    if len(labelled) < len(MODALITIES):
+        return examples
+    pairs, possible = mutual_matches(model, dataset, labels)
+    return examples | {"mutual": {"pairs": _spread(pairs), "found": len(pairs), "possible": possible}}
+
+
+def _spread(items: Sequence[Item]) -> list[Item]:
+    """Evenly from the first to the last, so that the examples flatter nothing."""
+    places = torch.linspace(0, len(items) - 1, min(EXAMPLES, len(items))).round().long()
+    return [items[place] for place in places.tolist()]
