@@ -1,10 +1,13 @@
 """A trained model: its file, and images to unit vectors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import torch
 import torch.nn.functional as F
 from PIL.Image import Image
@@ -12,49 +15,78 @@ from torch import Tensor
 
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, TEST_VIEW, View, pipeline
 from reidkit.data import ImageSet, Modality, Preprocessing
-from reidkit.data.decoding import decode_batches
+from reidkit.data.decoding import Interpolation, decode_batches
 from reidkit.data.images import to_unit_range
 from reidkit.data.records import check_modality
 from reidkit.errors import UsageError
 from reidkit.files import file_digest, read_tensors, write_tensors
 from reidkit.models import Architecture, Encoder
+from reidkit.models.folding import folded
+from reidkit.options import Size
 from reidkit.progress import progress
 from reidkit.registry import Registry
 from reidkit.runtime import Runtime
+from reidkit.team import current_team
 
 MODEL_FILE = "model.safetensors"
 
 
+@torch.no_grad()
 def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: View = TEST_VIEW) -> Tensor:
     """Unit rows for a whole set, in evaluation mode and by default with no augmentation."""
-    batches = images.batches(torch.arange(len(images)), _batch_size(images.device))
-    return embed_batches(encoder, batches, images.modality, len(images), mirror=mirror, view=view)
-
-
-@torch.no_grad()
-def embed_batches(
-    encoder: Encoder,
-    batches: Iterable[Tensor],
-    modality: Modality,
-    count: int,
-    *,
-    mirror: bool = False,
-    view: View = TEST_VIEW,
-) -> Tensor:
-    """The same for batches of images from 0 to 1. With `mirror`, an image and its reflection are averaged."""
-    device, was_training = next(encoder.parameters()).device, encoder.training
-    prepare, features, done = pipeline(view, device), torch.empty(count, encoder.width, device=device), 0
-    encoder.eval()
-    with progress("embedding", count) as advance:
-        for batch in batches:
-            images = prepare(batch)
-            sides = (images, images.flip(3)) if mirror else (images,)
-            embeddings = torch.stack([F.normalize(encoder(**{modality: side}).embedding, dim=1) for side in sides])
-            features[done : done + len(batch)] = F.normalize(embeddings.sum(dim=0), dim=1)
-            done += len(batch)
+    size, team, prepare = _batch_size(images.device), current_team(), pipeline(view, images.device)
+    own, features = team.share(len(images)), torch.empty(len(images), encoder.width, device=images.device)
+    # Every process makes every draw of a random view, so that their generators stay in step.
+    rows = own if view is TEST_VIEW else range(len(images))
+    batches = zip(rows[::size], images.batches(torch.arange(rows.start, rows.stop), size), strict=False)
+    with Embedder(encoder, mirror).ready() as embedder, progress("embedding", len(rows)) as advance:
+        for start, batch in batches:
+            inputs, first, stop = prepare(batch), max(start, own.start), min(start + len(batch), own.stop)
+            if first < stop:
+                features[first:stop] = embedder(inputs[first - start : stop - start], images.modality)
             advance(len(batch))
-    encoder.train(was_training)
+    team.complete_(features, own)
     return features
+
+
+class Embedder:
+    """The encoder's weights as they are now, in their fastest form."""
+
+    def __init__(self, encoder: Encoder, mirror: bool) -> None:
+        self.encoder, self.fast, self.mirror, self.proven = encoder, folded(encoder), mirror, False
+
+    @contextmanager
+    def ready(self) -> Iterator["Embedder"]:
+        was_training = self.encoder.training
+        self.encoder.eval()
+        self.fast.eval()
+        try:
+            yield self
+        finally:
+            self.encoder.train(was_training)
+
+    def __call__(self, inputs: Tensor, modality: Modality) -> Tensor:
+        """Unit rows for normalised images. With `mirror`, an image and its reflection are averaged."""
+        sides = (inputs, inputs.flip(3)) if self.mirror else (inputs,)
+        embeddings = torch.stack([F.normalize(self.fast(**{modality: side}).embedding, dim=1) for side in sides])
+        if not self.proven:
+            self.proven = True
+            # A deep network with random weights overflows float16.
+            if not embeddings.isfinite().all():
+                self.fast = self.encoder
+                return self(inputs, modality)
+        return F.normalize(embeddings.sum(dim=0), dim=1)
+
+
+class Description(pydantic.BaseModel):
+    """A model file may come from anyone, so what it says is checked as a config is."""
+
+    backbone: dict[str, Any]
+    architecture: Architecture
+    size: Size
+    interpolation: Interpolation
+    mirror: bool
+    trained_on: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -64,6 +96,8 @@ class Model:
     """Its registered `name` and its `options`."""
     preprocessing: Preprocessing
     mirror: bool
+    trained_on: Sequence[str] = ()
+    """Digests of its training images' files, so that it is never scored on those."""
     digest: str = ""
     """Of the file that it was opened from."""
 
@@ -72,10 +106,18 @@ class Model:
         check_modality(modality)
         given = [paths] if isinstance(paths, str | Path | Image) else paths
         files = [each if isinstance(each, Image) else Path(each) for each in given]
-        device = next(self.encoder.parameters()).device
-        decoded = decode_batches(files, self.preprocessing, _batch_size(device))
-        batches = (to_unit_range(torch.from_numpy(pixels).to(device)) for pixels in decoded)
-        return embed_batches(self.encoder, batches, modality, len(files), mirror=self.mirror).cpu()
+        device, done = next(self.encoder.parameters()).device, 0
+        prepare, features = pipeline(TEST_VIEW, device), torch.empty(len(files), self.encoder.width)
+        with self._embedder.ready() as embedder, torch.no_grad():
+            for pixels in decode_batches(files, self.preprocessing, _batch_size(device)):
+                inputs = prepare(to_unit_range(torch.from_numpy(pixels).to(device)))
+                features[done : done + len(pixels)] = embedder(inputs, modality).cpu()
+                done += len(pixels)
+        return features
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self.encoder, self.mirror)
 
     def save(self, path: Path) -> None:
         description = {
@@ -85,6 +127,7 @@ class Model:
             "mean": IMAGENET_MEAN,
             "std": IMAGENET_STD,
             "mirror": self.mirror,
+            "trained_on": list(self.trained_on),
         }
         write_tensors(path, self.encoder.target_state(), description)
 
@@ -93,17 +136,17 @@ class Model:
         tensors, description = read_tensors(path := model_file(path))
         if "architecture" not in description:
             raise UsageError(f"{path} is not a reidkit model. Name a run folder, or its {MODEL_FILE}.")
-        backbone = description["backbone"]
-        factory = (registry or Registry.discover()).get("backbone", backbone["name"]).factory
-        with torch.random.fork_rng([]):
-            architecture = Architecture(**description["architecture"])
-            encoder = Encoder(factory(**backbone["options"]), architecture, bf16=runtime.bf16)
         try:
+            said = Description.model_validate(description)
+            factory = (registry or Registry.discover()).get("backbone", said.backbone["name"]).factory
+            with torch.random.fork_rng([]):
+                encoder = Encoder(factory(**said.backbone["options"]), said.architecture, bf16=runtime.bf16)
             encoder.load_state_dict(tensors)
-        except RuntimeError as error:
-            raise UsageError(f"{path} does not fit the installed backbone '{backbone['name']}': {error}") from None
-        preprocessing = Preprocessing(tuple(description["size"]), description["interpolation"])
-        return cls(encoder.to(runtime.device).eval(), backbone, preprocessing, description["mirror"], file_digest(path))
+        except (pydantic.ValidationError, KeyError, TypeError, RuntimeError) as error:
+            raise UsageError(f"{path} is damaged, or does not fit the installed backbone: {error}") from None
+        encoder.to(runtime.device).eval()
+        preprocessing = Preprocessing(said.size, said.interpolation)
+        return cls(encoder, said.backbone, preprocessing, said.mirror, said.trained_on, file_digest(path))
 
 
 def model_file(run: Path) -> Path:

@@ -1,6 +1,7 @@
 """Progress bars, shown only on a terminal."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -8,6 +9,11 @@ from typing import TYPE_CHECKING
 # rich draws from the global random generator as it loads, so it is imported at first use.
 if TYPE_CHECKING:
     from rich.console import Console
+
+
+def is_first_process() -> bool:
+    """Under torchrun, the others keep quiet."""
+    return os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
 
 
 @functools.cache
@@ -23,9 +29,8 @@ def progress(description: str, total: int, completed: int = 0) -> Iterator[Calla
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "left"
+    shown = console().is_terminal and is_first_process()
     # The long window lets the estimate include the work between epochs.
-    with Progress(
-        *columns, console=console(), transient=True, disable=not console().is_terminal, speed_estimate_period=3600
-    ) as bars:
+    with Progress(*columns, console=console(), transient=True, disable=not shown, speed_estimate_period=3600) as bars:
         task = bars.add_task(description, total=total, completed=completed)
         yield lambda amount: bars.advance(task, amount)

@@ -1,6 +1,7 @@
 """Where and how the arithmetic runs: device, precision and random numbers."""
 
 import hashlib
+import os
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from reidkit.errors import UsageError, suggest
+from reidkit.team import is_launched
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -46,6 +48,24 @@ class Runtime:
                 torch.backends.cudnn.benchmark = True
             yield
 
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        """Turn running out of memory into advice."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            # torch's CPU allocator raises a plain RuntimeError.
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+                raise
+            remedies = [
+                *([] if self.bf16 else ["precision=bf16, which halves the activations"]),
+                *(["more GPUs under torchrun, which share the same batch"] if self.device.type == "cuda" else []),
+                "a smaller data.size or model.backbone",
+                "smaller batches (the stage's sampler.* keys), with optimizer.lr lowered and the steps raised to match",
+            ]
+            where = self.device if isinstance(error, torch.OutOfMemoryError) else "This machine"
+            raise UsageError(f"{where} has too little memory for this recipe. Try {'; or '.join(remedies)}.") from error
+
     def reseed(self, *key: object) -> np.random.Generator:
         """Make all later draws a function of `key` alone, which is why checkpoints need no random state."""
         seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4])
@@ -61,6 +81,13 @@ def _select_device(name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     if name == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")
+    if gpus and is_launched() and (processes := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
+        if name not in ("auto", "cuda") or processes > len(gpus):
+            raise UsageError(
+                f"Each of the {processes} processes here needs its own GPU, and there are {len(gpus)}. "
+                "Leave device at auto, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     if name in ("auto", "cuda") and gpus:
         return torch.device("cuda", torch.cuda.current_device())
     if name not in gpus:

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from reidkit import UsageError
 from reidkit.augmentation import Normalize
-from reidkit.models import Architecture, Encoder, resnet18, resnet34, resnet50, statistics_kept
+from reidkit.inference import Embedder
+from reidkit.models import Architecture, Encoder, folding, resnet18, resnet34, resnet50, statistics_kept
 from reidkit.models.non_local import NonLocal
 from reidkit.models.pooling import Pooling
 from reidkit.models.timm_backbone import TimmBackbone
@@ -166,3 +167,53 @@ def test_a_timm_model_loads_its_own_file_and_sees_its_own_standardisation(varian
     expected = expected[:, 1:].mean(dim=1) if expected.ndim == 3 else expected.mean(dim=(2, 3))
     assert_near(encoder(Normalize()(images)).pooled, expected, 1e-4)
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in encoder.modules())
+
+
+def trained_looking(encoder):
+    for name, value in encoder.state_dict().items():
+        if value.ndim == 1:
+            value.copy_(
+                0.5 + torch.rand_like(value) if name.endswith(("var", "weight")) else 0.1 * torch.randn_like(value)
+            )
+    return encoder.eval()
+
+
+@pytest.mark.parametrize("backbone", [resnet18, resnet50])
+@pytest.mark.parametrize("architecture", [Architecture(stem_relu=False), Architecture(two_stems=True, non_local=1)])
+def test_folded_batch_norms_give_the_same_features(device, backbone, architecture, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    encoder = trained_looking(Encoder(backbone(), architecture))
+    for layer in encoder.backbone.non_local.values():
+        layer.norm.weight.data *= 0.01
+    encoder, images = encoder.to(device), torch.randn(3, 3, 32, 16, device=device)
+    with torch.no_grad():
+        wanted = torch.nn.functional.normalize(encoder(infrared=images).embedding)
+        for encoder.bf16, tolerance in ((False, 1e-5), (True, 1e-2)):
+            with Embedder(encoder, mirror=False).ready() as embedder:
+                assert_near(embedder(images, "infrared"), wanted, tolerance)
+            assert embedder.fast is not encoder
+
+
+def test_the_fused_convolutions_are_called_as_their_schemas_say(monkeypatch):
+    def plain(name):
+        names = [argument.name for argument in getattr(torch.ops.aten, name).default._schema.arguments]
+
+        def convolve(*arguments):
+            given = dict(zip(names, arguments, strict=True))
+            maps, shortcut = given.pop("self"), given.pop("z", 0) * given.pop("alpha", 1)
+            return (torch.nn.functional.conv2d(maps, **given) + shortcut).relu()
+
+        return convolve
+
+    for name in ("cudnn_convolution_relu", "cudnn_convolution_add_relu"):
+        monkeypatch.setattr(torch, name, plain(name))
+    monkeypatch.setattr(folding, "_fuses", lambda maps: True)
+    encoder, images = trained_looking(Encoder(resnet18())), torch.randn(2, 3, 32, 16)
+    torch.testing.assert_close(folding.folded(encoder)(images).pooled, encoder(images).pooled, atol=1e-3, rtol=1e-4)
+
+
+def test_a_network_that_overflows_when_folded_runs_as_it_is():
+    encoder, images = Encoder(resnet18()).eval(), torch.randn(2, 3, 32, 16)
+    embedder = Embedder(encoder, mirror=False)
+    embedder.fast.backbone.stem[0].bias.fill_(torch.inf)
+    assert_near(embedder(images, "visible"), torch.nn.functional.normalize(encoder(images).embedding))

@@ -45,7 +45,15 @@ def test_the_sysu_recipe_writes_a_whole_run_that_its_config_repeats(train, toy_r
     run = train(*CLUSTERING, data=[f"data.root={toy_root}"])
     files = {path.relative_to(run).as_posix() for path in run.rglob("[!.]*.*")}
     checkpoints = {"checkpoints/labeler-visible.safetensors", "checkpoints/train.safetensors"}
-    assert files == {"config.yaml", "metrics.jsonl", "results.json", "labels.csv", "model.safetensors", *checkpoints}
+    assert files == {
+        "config.yaml",
+        "inputs.json",
+        "metrics.jsonl",
+        "results.json",
+        "labels.csv",
+        "model.safetensors",
+        *checkpoints,
+    }
     stored = results(run)
     assert [(entry["mode"], entry["trials"]) for entry in stored["results"]] == [("all", 10), ("indoor", 10)]
     for entry in stored["results"]:

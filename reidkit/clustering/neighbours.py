@@ -10,6 +10,7 @@ from reidkit import arrays
 from reidkit.arrays import dot_products, row_blocks, stable_topk
 from reidkit.clustering.approximate import approximate_search
 from reidkit.errors import UsageError, suggest
+from reidkit.team import current_team
 
 Backend = Literal["exact", "faiss"]
 
@@ -28,8 +29,16 @@ def nearest_neighbours(features: Tensor, k: int, among: slice = slice(None), bac
     if backend not in get_args(Backend):
         raise UsageError(f"Unknown source of neighbours '{backend}'. {suggest(backend, get_args(Backend))}")
     columns = range(len(features))[among]
-    search = _exact if backend == "exact" else _approximate
-    indices, similarities, least = search(features, min(k, len(columns)), columns)
+    team, search = current_team(), _exact if backend == "exact" else _approximate
+    rows, k = team.share(len(features)), min(k, len(columns))
+    indices, similarities = (
+        features.new_zeros((len(features), k), dtype=torch.long),
+        features.new_empty(len(features), k),
+    )
+    least = features.new_empty(len(features))
+    for whole, own in zip((indices, similarities, least), search(features, k, rows, columns), strict=True):
+        whole[rows.start : rows.stop] = own
+        team.complete_(whole, rows)
     return Neighbours(indices, squared_distance(similarities), squared_distance(least))
 
 
@@ -37,47 +46,48 @@ def squared_distance(similarity: Tensor) -> Tensor:
     return (2 - 2 * similarity).clamp(min=0)
 
 
-def _exact(features: Tensor, k: int, columns: range) -> tuple[Tensor, Tensor, Tensor]:
-    count, side = len(features), math.isqrt(arrays.BLOCK_ELEMENTS)
+def _exact(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:
+    """For the rows: the nearest columns, their similarities, and the least similarity."""
+    count, side = len(rows), math.isqrt(arrays.BLOCK_ELEMENTS)
     indices = features.new_zeros((count, k), dtype=torch.long)
     best, least = features.new_full((count, k), -torch.inf), features.new_full((count,), torch.inf)
 
     def offer(tile: Tensor, row: int, column: int) -> None:
         """Tiles must come from left to right, so that ties stay with the lower index."""
-        rows = slice(row, row + len(tile))
-        least[rows] = least[rows].minimum(tile.amin(dim=1))
+        own = slice(row - rows.start, row - rows.start + len(tile))
+        least[own] = least[own].minimum(tile.amin(dim=1))
         tile.diagonal(row - column).fill_(torch.inf)
         chosen = stable_topk(tile, k)
-        values, order = torch.cat([best[rows], tile.gather(1, chosen)], dim=1).sort(dim=1, descending=True, stable=True)
-        best[rows], indices[rows] = (
-            values[:, :k],
-            torch.cat([indices[rows], column + chosen], 1).gather(1, order[:, :k]),
-        )
+        values, order = torch.cat([best[own], tile.gather(1, chosen)], dim=1).sort(dim=1, descending=True, stable=True)
+        best[own], indices[own] = values[:, :k], torch.cat([indices[own], column + chosen], 1).gather(1, order[:, :k])
 
     # A tile serves its mirror image too, which halves the arithmetic.
-    mirrored = len(columns) == count
-    for row in range(0, count, side):
+    mirrored = rows == columns
+    for row in rows[::side]:
         for column in range(row if mirrored else columns.start, columns.stop, side):
-            tile = dot_products(features[row : row + side], features[column : min(column + side, columns.stop)])
+            tile = dot_products(features[row : rows.stop][:side], features[column : columns.stop][:side])
             offer(tile, row, column)
             if mirrored and column > row:
                 offer(tile.T.contiguous(), column, row)
     return indices, best, least
 
 
-def _approximate(features: Tensor, k: int, columns: range) -> tuple[Tensor, Tensor, Tensor]:
-    entries, own = features[columns.start : columns.stop], torch.arange(len(features), device=features.device)
-    similarities, found = approximate_search(features, entries, k)
+def _approximate(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:
+    if not rows:
+        return _exact(features, k, rows, columns)
+    queries, entries = features[rows.start : rows.stop], features[columns.start : columns.stop]
+    similarities, found = approximate_search(queries, entries, k)
     short = (found < 0).any(dim=1).nonzero()[:, 0]
     for block in row_blocks(len(short), len(entries)):
-        similarities[short[block]], found[short[block]] = dot_products(features[short[block]], entries).topk(k, dim=1)
+        similarities[short[block]], found[short[block]] = dot_products(queries[short[block]], entries).topk(k, dim=1)
     # A row may have lost its own place to copies of itself.
-    indices, inside = found + columns.start, (own >= columns.start) & (own < columns.stop)
-    indices[:, -1] = own.where(inside & (indices != own[:, None]).all(dim=1), indices[:, -1])
+    indices, own = found + columns.start, torch.arange(rows.start, rows.stop, device=features.device)
+    lost = (own >= columns.start) & (own < columns.stop) & (indices != own[:, None]).all(dim=1)
+    indices[:, -1] = own.where(lost, indices[:, -1])
     similarities, order = similarities.masked_fill(indices == own[:, None], torch.inf).sort(
         descending=True, stable=True
     )
     # The farthest row only scales the distances, so the farthest of an even sample stands in for it.
     sample = entries[:: max(1, len(entries) // 2048)]
-    least = [dot_products(features[block], sample).amin(dim=1) for block in row_blocks(len(features), len(sample))]
+    least = [dot_products(queries[block], sample).amin(dim=1) for block in row_blocks(len(queries), len(sample))]
     return indices.gather(1, order), similarities, torch.cat(least)

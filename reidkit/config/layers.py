@@ -1,6 +1,7 @@
 """Config files and overrides as a list of layers, in which the later ones win."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from reidkit.files import read_text
 MAX_BYTES = 2**18
 MAX_VALUES = 20_000
 MAX_FILES = 64
+MAX_DEPTH = 32
 NULLS = ("", "~", "null", "Null", "NULL")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -39,24 +41,34 @@ class TextLoader(yaml.BaseLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is repeated", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 def parse(text: str, source: str) -> Any:
     try:
+        # The scanner's time grows with the square of the depth, so depth is checked as the events arrive.
+        steps = (
+            isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            for event in yaml.parse(text)
+        )
+        if any(depth > MAX_DEPTH for depth in accumulate(steps)):
+            raise yaml.YAMLError(f"it nests more than {MAX_DEPTH} levels deep")
         tree = yaml.load(text, TextLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{source} is not valid YAML: {error}") from None
     # Aliases let a few lines stand for billions of values.
-    pending, count = [tree], 0
+    pending, count = [(tree, 0)], 0
     while pending:
-        if (count := count + 1) > MAX_VALUES:
-            raise UsageError(f"{source} expands to more than {MAX_VALUES:,} values.")
-        node = pending.pop()
-        pending += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        node, depth = pending.pop()
+        if (count := count + 1) > MAX_VALUES or depth > MAX_DEPTH:
+            raise UsageError(f"{source} expands to more than {MAX_VALUES:,} values, or {MAX_DEPTH} levels.")
+        items = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        pending += ((item, depth + 1) for item in items)
     return tree
 
 
@@ -109,6 +121,14 @@ def read_overrides(words: Overrides) -> Layer:
     return Layer(_nest(pairs, "the command line"), "the command line")
 
 
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
 def _as_text(value: Any) -> Any:
     """Python values as a file would give them."""
     if isinstance(value, Mapping):
@@ -118,8 +138,10 @@ def _as_text(value: Any) -> Any:
     return None if value is None else str(value)
 
 
-def _nest(pairs: Sequence[tuple[Any, Any]], source: str) -> dict[str, Any]:
+def _nest(pairs: Sequence[tuple[Any, Any]], source: str, depth: int = 0) -> dict[str, Any]:
     """Turn dotted keys into sections."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"{source} nests more than {MAX_DEPTH} levels deep.")
     tree: dict[str, Any] = {}
     sections: dict[str, list[tuple[str, Any]]] = {}
     for key, value in pairs:
@@ -130,7 +152,7 @@ def _nest(pairs: Sequence[tuple[Any, Any]], source: str) -> dict[str, Any]:
         else:
             tree[head] = value
     for head, inner in sections.items():
-        section = _nest(inner, source)
+        section = _nest(inner, source, depth + 1)
         # `sampler=x sampler.instances=2` is short for `sampler.name=x sampler.instances=2`.
         tree[head] = section if tree[head] is None else {"name": tree[head], **section}
     return tree

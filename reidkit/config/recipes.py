@@ -1,16 +1,21 @@
 """From a recipe's name to its experiment."""
 
 import functools
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from reidkit.config.experiment import Experiment, Scoring, configure, configure_scoring
-from reidkit.config.layers import Overrides, read_layers, read_overrides
+from reidkit.config.layers import RECIPES, Layer, Overrides, flatten, read_layers, read_overrides
 from reidkit.config.schema import last_name, only
 from reidkit.data import MODALITIES
 from reidkit.errors import UsageError, suggest
 from reidkit.registry import Registry
 
+logger = logging.getLogger(__name__)
+
+BATCH_KEYS = ("sampler.batch_size", "sampler.classes")
 CHANGEABLE = ("data", "evaluation", "device", "precision")
 
 
@@ -22,6 +27,7 @@ def load_experiment(config: str | Path, overrides: Overrides, registry: Registry
     layers = read_layers(config, lambda: max(len(read_data().training(modality)) for modality in MODALITIES))
     if layers != smallest:
         experiment = configure([*layers, changes], registry)
+    _point_out_batches([*layers, changes])
     return replace(experiment, read_data=read_data)
 
 
@@ -35,3 +41,17 @@ def load_scoring(stored_config: Path, overrides: Overrides, registry: Registry) 
     same_set = last_name([*stored, changes], "data") == last_name(stored, "data")
     kept = ("format", "data", "evaluation") if same_set else ("format",)
     return configure_scoring([*only(stored, kept), changes], registry)
+
+
+def _point_out_batches(layers: Sequence[Layer]) -> None:
+    packaged = tuple(str(RECIPES / folder) for folder in ("projects", "configs"))
+    keys = {key for layer in layers if not layer.source.startswith(packaged) for key in flatten(layer.value)}
+    for stage, steps in (("labeler", "labeler.steps"), ("method", "train.steps")):
+        changed = [key for key in keys if key.startswith(f"{stage}.") and key.endswith(BATCH_KEYS)]
+        if changed and f"{stage}.optimizer.lr" not in keys:
+            logger.info(
+                "%s is set, and %s.optimizer.lr is not. Usually the rate scales with the batch, and %s against it.",
+                min(changed),
+                stage,
+                steps,
+            )

@@ -19,7 +19,8 @@ _ANYTHING: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any, config={"ser_js
 def coerce(annotation: Any, value: Any) -> Any:
     """The value as the annotated type. The ValueError says what is wrong with it."""
     if annotation is Any and isinstance(value, str):
-        with suppress(yaml.YAMLError):
+        with suppress(yaml.YAMLError, ValueError):
+            parse(value, "the value")  # Text that is past the limits stays text.
             value = yaml.safe_load(value)
     adapter = pydantic.TypeAdapter(annotation, config=_CONFIG)
     problems: list[list[Any]] = []

@@ -2,12 +2,13 @@
 
 import hashlib
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from reidkit.data.formats import read_image
 from reidkit.data.records import Dataset
@@ -60,7 +61,7 @@ def readable(paths: Sequence[Path]) -> list[Path]:
 
 
 def _inspect_all(paths: Sequence[Path]) -> Iterator[bytes | UsageError | None]:
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress("checking", len(paths)) as advance:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool, progress("checking", len(paths)) as advance:
         for start in range(0, len(paths), 256):
             batch = list(pool.map(_inspect, paths[start : start + 256]))
             advance(len(batch))

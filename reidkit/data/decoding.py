@@ -1,20 +1,20 @@
 """Image files to uint8 pixels, once."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import torch
 from filelock import FileLock
 from PIL import Image
 
 from reidkit.data.formats import read_image
-from reidkit.files import cache_folder, replacing
+from reidkit.files import cache_folder, remove_partial, replacing
 from reidkit.progress import progress
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos"]
@@ -41,10 +41,17 @@ def decode(source: Path | Image.Image, preprocessing: Preprocessing) -> np.ndarr
 def decode_batches(
     paths: Sequence[Path | Image.Image], preprocessing: Preprocessing, size: int = 256
 ) -> Iterator[np.ndarray]:
+    """The next batch is decoded while the caller works on this one."""
+
+    def decode_part(part: Sequence[Path | Image.Image]) -> list[np.ndarray]:
+        return [decode(path, preprocessing) for path in part]
+
     # Pillow releases the GIL while it decodes and resizes.
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress("decoding", len(paths)) as advance:
-        for start in range(0, len(paths), size):
-            batch = np.stack(list(pool.map(decode, paths[start : start + size], repeat(preprocessing))))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool, progress("decoding", len(paths)) as advance:
+        batches = (paths[start : start + size] for start in range(0, len(paths), size))
+        started = (pool.map(decode_part, [each[at : at + 8] for at in range(0, len(each), 8)]) for each in batches)
+        for parts, _ in pairwise(chain(started, [iter(())])):
+            batch = np.stack([pixels for part in parts for pixels in part])
             advance(len(batch))
             yield batch
 
@@ -58,6 +65,7 @@ def decode_all(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarra
     cached.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(cached.with_suffix(".lock")):
         if not cached.exists() or cached.stat().st_size != np.prod(shape):
+            remove_partial(cached.parent, cached.name)
             with replacing(cached) as scratch, scratch.open("wb") as file:
                 for batch in decode_batches(paths, preprocessing):
                     file.write(batch.data)

@@ -1,7 +1,7 @@
 """RegDB (Nguyen et al., Sensors 2017): one visible and one thermal camera."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -31,6 +31,14 @@ class RegDB:
             for split in ("train", "test")
             for modality in MODALITIES
         }
+        # A person is a folder. Some lists number each half's labels from 0.
+        people = [
+            {PurePosixPath(record.path).parent for record in lists[f"visible {split}"]} for split in ("train", "test")
+        ]
+        if both := {folder for folder in people[0] & people[1] if folder.name != "Visible"}:
+            raise UsageError(
+                f"Trial {self.trial} of {root} has {len(both)} people in both training and test: {min(both)}"
+            )
         training = number_identities(lists["visible train"] + lists["infrared train"])
         dataset = Dataset(root, training, lists["visible test"], lists["infrared test"], {"trial": self.trial})
         return dataset.expecting("RegDB", *[2_060] * 4)

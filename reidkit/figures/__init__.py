@@ -1,6 +1,5 @@
 """The papers' figures, as PNG files."""
 
-import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -10,7 +9,7 @@ import matplotlib
 
 from reidkit.errors import UsageError
 from reidkit.figures import curves, pictures, sweeps
-from reidkit.files import check_format, read_text, replacing
+from reidkit.files import read_json, replacing
 from reidkit.registry import Registry
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.reproducing import SUMMARY_FILE
@@ -29,8 +28,7 @@ def draw(folders: Sequence[Path], output: Path | None = None, *, registry: Regis
     first, written = folders[0], []
     with style():
         if (first / SUMMARY_FILE).is_file() and len(folders) == 1:
-            summary = json.loads(read_text(first / SUMMARY_FILE))
-            check_format(summary["format"], first / SUMMARY_FILE)
+            summary = read_json(first / SUMMARY_FILE)
             figures = {"quality_and_accuracy": sweeps.quality_and_accuracy(summary), "sweeps": sweeps.sweeps(summary)}
         else:
             runs = [RunFolder(folder) for folder in folders]

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from reidkit.errors import UsageError
+from reidkit.models.dealing import Shares, deal, group_shares, group_sizes, own_part, spans_processes
 from reidkit.models.norm import GroupedBatchNorm, Grouping, group_batch_norms, neck
 from reidkit.models.pooling import Pooling, PoolingName, average
 from reidkit.options import Natural, Weight
+from reidkit.team import current_team
 
 
 class Backbone(nn.Module):
@@ -73,6 +75,7 @@ class Encoder(nn.Module):
     def __init__(self, backbone: Backbone, architecture: Architecture = Architecture(), *, bf16: bool = False) -> None:
         super().__init__()
         self.architecture, self.bf16, self.width = architecture, bf16, backbone.widths[-1]
+        self.half_type, self.team = torch.bfloat16, current_team()
         self.backbone = backbone
         self.pooling = Pooling(architecture.pooling)
         self.neck = neck(self.width, architecture.neck_deviation) if architecture.neck == "bn" else nn.Identity()
@@ -81,14 +84,15 @@ class Encoder(nn.Module):
         if not architecture.stem_relu:
             for name in [name for name, layer in backbone.stem.named_children() if isinstance(layer, nn.ReLU)]:
                 setattr(backbone.stem, name, nn.Identity())
-        self.grouping, self.stem_groupings = Grouping(), (Grouping(), Grouping())
+        self.grouping, self.neck_grouping, self.stem_groupings = Grouping(), Grouping(), (Grouping(), Grouping())
         if architecture.two_stems:
             if not list(backbone.stem.parameters()):
                 raise UsageError("This backbone has no separate stem to double. Set model.two_stems=false.")
             backbone.infrared_stem = copy.deepcopy(backbone.stem)
             for stem, grouping in zip(self._stems(), self.stem_groupings, strict=True):
                 group_batch_norms(stem, grouping)
-        group_batch_norms(self, self.grouping)
+        group_batch_norms(backbone, self.grouping)
+        group_batch_norms(self, self.neck_grouping)
         self.to(memory_format=torch.channels_last)
 
     def add_source_norms(self) -> None:
@@ -119,37 +123,44 @@ class Encoder(nn.Module):
         given = {index: images for index, images in enumerate((visible, infrared)) if images is not None}
         batches = [images.contiguous(memory_format=torch.channels_last) for images in given.values()]
         sizes = [len(images) for images in batches]
-        shares = _shares(sizes, self.architecture.bn_group_size if self.training else 0)
-        self.grouping.sizes, self.grouping.source = [sum(group) for group in zip(*shares, strict=True)], source
-        for index, share in zip(given, shares, strict=True):
-            self.stem_groupings[index].sizes, self.stem_groupings[index].source = share, source
-        # A cached cast of the weights would go stale in a replayed CUDA graph.
-        with torch.autocast(batches[0].device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
-            if self.architecture.two_stems:
-                stem = _deal([self._stems()[index](each) for index, each in zip(given, batches, strict=True)], shares)
-            else:
-                stem = self.backbone.stem(_deal(batches, shares))
-            maps = [stem, *self.backbone(stem)][-len(self.backbone.widths) :]
-        pooled = self.pooling(maps[-1])
-        outputs = [self.neck(pooled), pooled, *(map(average, maps[:-1]) if levels else ())]
+        shares = group_shares(sizes, self.architecture.bn_group_size if self.training else 0)
+        self.neck_grouping.sizes, self.neck_grouping.source = group_sizes(shares), source
+        pool = self._pool_together if self.training and self.team.size > 1 else self._pool
+        pooled, *earlier = pool(list(given), batches, shares, levels, source)
+        outputs = [self.neck(pooled), pooled, *earlier]
         if len(shares[0]) > 1 and len(batches) > 1:
-            order = _deal(torch.arange(sum(sizes), device=pooled.device).split(sizes), shares).argsort()
+            order = deal(torch.arange(sum(sizes), device=pooled.device).split(sizes), shares).argsort()
             outputs = [output[order] for output in outputs]
         return Features(outputs[0], outputs[1], outputs[2:])
 
+    def _pool(
+        self, spectra: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
+    ) -> list[Tensor]:
+        """The pooled last map and then any earlier ones, with their rows as dealt."""
+        self.grouping.sizes, self.grouping.source = group_sizes(shares), source
+        for index, share in zip(spectra, shares, strict=True):
+            self.stem_groupings[index].sizes, self.stem_groupings[index].source = share, source
+        # A cached cast of the weights would go stale in a replayed CUDA graph.
+        with torch.autocast(batches[0].device.type, self.half_type, enabled=self.bf16, cache_enabled=False):
+            if self.architecture.two_stems:
+                stem = deal([self._stems()[index](each) for index, each in zip(spectra, batches, strict=True)], shares)
+            else:
+                stem = self.backbone.stem(deal(batches, shares))
+            maps = [stem, *self.backbone(stem)][-len(self.backbone.widths) :]
+        return [self.pooling(maps[-1]), *(map(average, maps[:-1]) if levels else ())]
+
+    def _pool_together(
+        self, spectra: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
+    ) -> list[Tensor]:
+        """The same, with each process passing only its own part of the batch through the backbone."""
+        for grouping in (self.grouping, *self.stem_groupings):
+            grouping.team = self.team if spans_processes(shares, self.team) else None
+        pooled = self._pool(spectra, *own_part(batches, shares, self.team), levels, source)
+        sizes = [len(images) for images in batches]
+        rows = torch.arange(sum(sizes), device=pooled[0].device).split(sizes)
+        places, own = deal(rows, shares).argsort()[deal(*own_part(rows, shares, self.team))], torch.cat(pooled, dim=1)
+        whole = self.team.total(own.new_zeros(sum(sizes), own.shape[1]).index_copy(0, places, own))
+        return list(whole.split([each.shape[1] for each in pooled], dim=1))
+
     def _stems(self) -> tuple[nn.Module, nn.Module]:
         return self.backbone.stem, self.backbone.infrared_stem
-
-
-def _shares(sizes: Sequence[int], group_size: int) -> list[list[int]]:
-    """How many images of each batch go to each batch-norm group: an equal share, as on several GPUs."""
-    groups = max(1, min(sum(sizes) // group_size, *sizes)) if group_size else 1
-    return [[size // groups + (group < size % groups) for group in range(groups)] for size in sizes]
-
-
-def _deal(batches: Sequence[Tensor], shares: Sequence[list[int]]) -> Tensor:
-    """Join the batches, group by group."""
-    if len(batches) == 1:
-        return batches[0]
-    groups = zip(*(batch.split(share) for batch, share in zip(batches, shares, strict=True)), strict=True)
-    return torch.cat([piece for group in groups for piece in group])

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from reidkit.team import Team
+
 KNOWN_LAYERS = ("BatchNorm1d", "BatchNorm2d", "BatchNormAct2d")
 """Other subclasses may compute anything, so they are left alone."""
 
@@ -21,6 +23,8 @@ class Grouping:
     sizes: Sequence[int] = ()
     source: bool = False
     """Whether the batch comes from a source set."""
+    team: Team | None = None
+    """The processes that hold the other parts of each slice, if there are any."""
 
 
 class GroupedBatchNorm(nn.Module):
@@ -45,6 +49,8 @@ class GroupedBatchNorm(nn.Module):
 
     def _normalize_groups(self, inputs: Tensor) -> Tensor:
         sizes = self.grouping.sizes
+        if self.training and self.grouping.team:
+            return self._normalize_together(inputs, self.grouping.team)
         if not self.training or len(sizes) < 2:
             return self._normalize(inputs, self.running_mean, self.running_var)
         means = [self.running_mean.clone() for _ in sizes]
@@ -53,6 +59,23 @@ class GroupedBatchNorm(nn.Module):
         self.running_mean.copy_(torch.stack(means).mean(dim=0))
         self.running_var.copy_(torch.stack(variances).mean(dim=0))
         return outputs
+
+    def _normalize_together(self, inputs: Tensor, team: Team) -> Tensor:
+        """torch's SyncBatchNorm has neither groups nor a CPU form."""
+        groups, axes, sums = inputs.float().split(list(self.grouping.sizes)), [0, *range(2, inputs.ndim)], []
+        for group in groups:
+            variance, mean = (each.double() for each in torch.var_mean(group, axes, correction=0))
+            sums.append(torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (group.numel() // len(mean)))
+        count, total, squares = team.total(torch.stack(sums)).unbind(dim=1)
+        mean = total / count
+        variance = (squares / count - mean**2).clamp(min=0)
+        with torch.no_grad():
+            self.running_mean.lerp_(mean.mean(dim=0).float(), self.momentum)
+            self.running_var.lerp_((variance * count / (count - 1)).mean(dim=0).float(), self.momentum)
+        scale = (variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
+        shift = (0 if self.bias is None else self.bias) - mean * scale
+        shifts, scales = (each.float().view(*each.shape, *[1] * (inputs.ndim - 2)) for each in (shift, scale))
+        return torch.cat(list(map(torch.addcmul, shifts, groups, scales))).to(inputs.dtype)
 
     def _normalize(self, inputs: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return F.batch_norm(inputs, mean, variance, self.weight, self.bias, self.training, self.momentum, self.eps)
@@ -74,11 +97,15 @@ def neck(width: int, scale_deviation: float = 0.0) -> nn.BatchNorm1d:
     return layer
 
 
+def running_statistics(module: nn.Module) -> list[Tensor]:
+    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm | GroupedBatchNorm)]
+    return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
+
+
 @contextmanager
 def statistics_kept(module: nn.Module) -> Iterator[None]:
     """Let passes in training mode use batch statistics, yet leave the running ones as they were."""
-    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm | GroupedBatchNorm)]
-    saved = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
+    saved = [(buffer, buffer.clone()) for buffer in running_statistics(module)]
     try:
         yield
     finally:

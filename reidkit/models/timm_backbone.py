@@ -23,6 +23,8 @@ class TimmBackbone(Backbone):
         import timm  # It takes seconds to load, and few runs need it.
 
         super().__init__()
+        if loading := sorted(key for key in arguments or {} if key.startswith(("pretrained", "checkpoint"))):
+            raise UsageError(f"model.arguments cannot hold {loading[0]}, which may load a pickle. Use model.weights.")
         try:
             net: Any = timm.create_model(variant, num_classes=0, **dict(arguments or {}))  # type: ignore[arg-type]
         except (RuntimeError, TypeError) as error:

@@ -12,7 +12,8 @@ from reidkit.inference import Model
 from reidkit.labeling.table import read_labels
 from reidkit.registry import Registry
 from reidkit.runs.folder import RunFolder
-from reidkit.runs.scorer import Scorer
+from reidkit.runs.inputs import digests, refuse_seen
+from reidkit.runs.scorer import Scorer, versions
 
 
 def evaluate_run(run: str | Path, overrides: Overrides = (), *, registry: Registry | None = None) -> dict[str, Any]:
@@ -24,11 +25,11 @@ def evaluate_run(run: str | Path, overrides: Overrides = (), *, registry: Regist
     dataset = scoring.read_data()
     if not dataset.test:
         raise UsageError(f"{dataset.root} has no test images to score. List some in a manifest, and set data.manifest.")
-    if same_set and (seen := read_labels(folder.labels).keys() & {record.path for record in dataset.test}):
-        raise UsageError(
-            f"The model trained on {len(seen)} of these test images, such as {min(seen)}, so its score would be "
-            "false. A model can be scored only on its own trial."
-        )
+    # The label file is all that tells of the training images where the model does not remember them.
+    by_name = read_labels(folder.labels) if same_set and not model.trained_on else {}
+    test = digests(dataset, dataset.test)
+    seen = [*model.trained_on, *(digest for record, digest in test.items() if record.path in by_name)]
+    refuse_seen("The model trained on", seen, dataset, test)
     named = read_overrides(overrides).value.get("data")
     size = scoring.config.data.size if isinstance(named, dict) and "size" in named else None
     preprocessing = replace(model.preprocessing, size=(size[0], size[1])) if size else model.preprocessing
@@ -37,5 +38,8 @@ def evaluate_run(run: str | Path, overrides: Overrides = (), *, registry: Regist
         "results": Scorer(scoring, dataset, preprocessing).score(model.encoder, model.mirror),
         "data": {"name": scoring.config.data.name, **dataset.details, "fingerprint": dataset.fingerprint()},
         "size": list(preprocessing.size),
+        "model": model.digest,
+        "precision": scoring.runtime.precision,
+        "versions": versions(),
         "run": str(folder.path),
     }

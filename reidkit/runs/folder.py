@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 from yacs.config import CfgNode
 
+from reidkit.config.layers import MAX_BYTES, flatten, parse
 from reidkit.errors import UsageError
-from reidkit.files import check_format, read_text, replacing, write_text
+from reidkit.files import FORMAT, held, parse_stored, read_json, read_text, remove_partial, replacing, write_text
 from reidkit.inference import MODEL_FILE
+from reidkit.runs.inputs import Inputs
 
 FREE_ON_RESUME = (
     "device",
@@ -36,6 +37,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
+        self.inputs = path / "inputs.json"
         self.metrics = path / "metrics.jsonl"
         self.results = path / "results.json"
         self.labels = path / "labels.csv"
@@ -47,7 +49,11 @@ class RunFolder:
     @classmethod
     def default(cls, config: Path, resume: bool) -> "RunFolder":
         """runs/PROJECT-RECIPE, numbered from the second run on. Resuming takes the latest, or the config's own."""
-        if resume and cls(config.parent).checkpoints.is_dir() and cls(config.parent).config == config:
+        if (
+            resume
+            and (cls(config.parent).checkpoints.is_dir() or cls(config.parent).inputs.exists())
+            and cls(config.parent).config == config
+        ):
             return cls(config.parent)
         latest = None
         for folder in map(cls, default_folders(config)):
@@ -63,20 +69,27 @@ class RunFolder:
             raise UsageError(f"{run} is not a run folder: it has no {folder.config.name}.")
         return folder
 
+    def has_progress(self) -> bool:
+        """False for a run that stopped before its first checkpoint, which may start again under any settings."""
+        stored = [
+            *self.checkpoints.glob("*.safetensors"),
+            *filter(Path.exists, (self.model, self.metrics, self.labels)),
+        ]
+        return bool(stored) or (self.config.exists() and not self.inputs.exists())
+
     def check(self, config: CfgNode, resume: bool) -> None:
         """Refuse to overwrite anything, or to continue a run under other settings."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. --output names a folder.")
         if not self.config.exists():
-            if any(not path.name.startswith(".") for path in self.path.glob("*")):
+            if any(not path.name.startswith(".") and path != self.inputs for path in self.path.glob("*")):
                 raise UsageError(f"{self.path} is not empty, and holds no run. Choose another --output.")
-        elif not resume:
-            raise UsageError(f"{self.path} already holds a run. Continue it with --resume, or choose another --output.")
-        else:
-            try:
-                old, new = _flatten(yaml.safe_load(read_text(self.config))), _flatten(_plain(config))
-            except (yaml.YAMLError, AttributeError):
-                raise UsageError(f"{self.config} is damaged, so the run cannot resume.") from None
+        elif self.has_progress():
+            if not resume:
+                raise UsageError(
+                    f"{self.path} already holds a run. Continue it with --resume, or choose another --output."
+                )
+            old, new = flatten(self._stored_config()), flatten(_plain(config))
             changes = [
                 f"{key} was {old[key]} and is now {new[key]}"
                 for key in new
@@ -86,31 +99,28 @@ class RunFolder:
                 raise UsageError(f"{self.path} cannot resume under other settings: {'; '.join(changes)}.")
 
     @contextmanager
-    def claimed(self, config: CfgNode, resume: bool) -> Iterator[None]:
+    def claimed(self, config: CfgNode, inputs: Inputs, resume: bool) -> Iterator[None]:
         """Hold the folder against other processes."""
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UsageError(f"Another process is training in {self.path}.") from None
-        with lock:
+        with held(self.path, f"Another process is training in {self.path}."):
             self.check(config, resume)
-            for partial in self.path.glob("**/.*.partial"):
-                partial.unlink()
-            if not self.config.exists():
+            remove_partial(self.path)
+            remove_partial(self.checkpoints)
+            if not self.has_progress():
+                write_text(self.inputs, json.dumps({"format": FORMAT, "listing": inputs.listing}, indent=0))
                 self.write_config(config)
+            elif self.inputs.exists() and (changes := inputs.changes_from(read_json(self.inputs)["listing"])):
+                raise UsageError(f"The data set has changed since {self.path} began, so it cannot resume: {changes}.")
             yield
 
     def finished_as(self, config: CfgNode) -> bool:
-        return self.results.exists() and yaml.safe_load(read_text(self.config)) == _plain(config)
+        return self.results.exists() and self._stored_config() == _plain(config)
 
     def read_results(self) -> dict[str, Any]:
-        results = json.loads(read_text(self.results))
-        check_format(results["format"], self.results)
-        return results
+        return read_json(self.results)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in read_text(self.metrics).splitlines()]
+        return [parse_stored(line, self.metrics) for line in read_text(self.metrics).splitlines() if line.strip()]
 
     def copy_labeling(self, other: "RunFolder") -> None:
         for checkpoint in other.checkpoints.glob("labeler*.safetensors"):
@@ -124,6 +134,14 @@ class RunFolder:
     def write_results(self, results: Mapping[str, Any]) -> None:
         write_text(self.results, json.dumps(results, indent=2) + "\n")
 
+    def _stored_config(self) -> dict[str, Any]:
+        if not isinstance(parse(text := read_text(self.config, limit=MAX_BYTES), str(self.config)), dict):
+            raise UsageError(f"{self.config} is damaged, so the run cannot resume.")
+        try:
+            return yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError) as error:
+            raise UsageError(f"{self.config} is damaged, so the run cannot resume: {error}") from None
+
 
 def default_folders(config: str | Path, ending: str = "") -> Iterator[Path]:
     name = f"{Path(config).parent.name}-{Path(config).stem}{ending}".lstrip(".-")
@@ -132,10 +150,3 @@ def default_folders(config: str | Path, ending: str = "") -> Iterator[Path]:
 
 def _plain(config: CfgNode) -> Any:
     return yaml.safe_load(config.dump())
-
-
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat

@@ -9,13 +9,14 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from reidkit.data import Dataset, Modality
+from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.evaluation import label_agreement
 from reidkit.files import FORMAT, write_text
 from reidkit.models import Encoder
 from reidkit.runs.board import Board
 from reidkit.runs.diagnostics import diagnose
 from reidkit.runs.folder import RunFolder
+from reidkit.team import current_team
 from reidkit.training import Method
 from reidkit.training.checkpoint import Checkpoint, Position
 
@@ -63,6 +64,8 @@ class Monitor:
 
     def record(self, stage: str, position: Position, *, announce: bool) -> None:
         self.logs[stage] = position.log
+        if not current_team().leads:
+            return
         entries = ({"format": FORMAT, "stage": name, **entry} for name, log in self.logs.items() for entry in log)
         write_text(self.folder.metrics, "".join(json.dumps(entry) + "\n" for entry in entries))
         if self.board:
@@ -73,3 +76,21 @@ class Monitor:
         entry = position.log[-1]
         figures = ", ".join(text.format(entry[key]) for key, text in ANNOUNCED.items() if key in entry)
         logger.info("%s %s | %s", stage, f"epoch {entry['epoch']}" if "epoch" in entry else "final", figures)
+        for modality in MODALITIES:
+            self._warn_of_collapse(entry, modality)
+
+    def _warn_of_collapse(self, entry: dict[str, Any], modality: Modality) -> None:
+        if f"{modality}/clusters" not in entry:
+            return
+        clusters, largest = entry[f"{modality}/clusters"], entry[f"{modality}/largest"]
+        images = len(self.dataset.training(modality))
+        if 2 * largest > images:
+            logger.warning(
+                "One of %d %s clusters holds %d of the %d images. Unless those are one person, lower labeler.eps.",
+                clusters,
+                modality,
+                largest,
+                images,
+            )
+        elif clusters == 0 and modality == "visible" and "epoch" not in entry:
+            logger.warning("All %d visible images are left out of every cluster. Raise labeler.eps.", images)

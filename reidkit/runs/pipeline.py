@@ -1,17 +1,16 @@
 """A training run: label, link, train, score, store."""
 
 import logging
-import platform
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
 from torch import Tensor
 
-import reidkit
 from reidkit.config import Experiment, Overrides, load_experiment
+from reidkit.config.layers import flatten
 from reidkit.crossmodal import CrossModal, Handover, NoAssigner, TrueAssigner
 from reidkit.data import UNKNOWN, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
@@ -24,8 +23,10 @@ from reidkit.registry import Registry
 from reidkit.runs.board import Board
 from reidkit.runs.diagnostics import diagnose
 from reidkit.runs.folder import RunFolder
+from reidkit.runs.inputs import Inputs
 from reidkit.runs.monitor import Monitor
-from reidkit.runs.scorer import Scorer
+from reidkit.runs.scorer import Scorer, versions
+from reidkit.team import current_team, joined
 from reidkit.training import Method, Procedure, Source, Stage, TrainedLabeler
 from reidkit.training.loop import Loop
 
@@ -50,18 +51,19 @@ def train(
         if not (resume and output):
             raise UsageError("Name a recipe with --config, or a run to continue with --resume --output RUN.")
         config = RunFolder(Path(output)).config
-    folder = RunFolder(Path(output)) if output else RunFolder.default(Path(config), resume)
     registry = registry or Registry.discover()
     experiment = load_experiment(config, overrides, registry)
-    folder.check(experiment.config, resume)
-    if resume and not folder.config.exists():
-        logger.info("%s has no run to resume, so a new one starts.", folder.path)
-    with experiment.runtime.borrowed():
+    runtime = experiment.runtime
+    with runtime.borrowed(), runtime.advising(), joined(runtime.device) as team, ExitStack() as claim:
+        folder = RunFolder(Path(team.decide(lambda: str(output or RunFolder.default(Path(config), resume).path))))
+        team.decide(lambda: folder.check(experiment.config, resume))
+        if resume and not folder.config.exists():
+            logger.info("%s has no run to resume, so a new one starts.", folder.path)
         run = Run(experiment, folder, registry)
-        with folder.claimed(experiment.config, resume):
-            if labeled_by:
-                folder.copy_labeling(RunFolder(labeled_by))
-            return run.execute()
+        team.decide(lambda: claim.enter_context(folder.claimed(experiment.config, run.inputs, resume)))
+        if labeled_by:
+            team.decide(lambda: folder.copy_labeling(RunFolder(labeled_by)))
+        return run.execute()
 
 
 class Run:
@@ -73,10 +75,15 @@ class Run:
         dataset.require_training(spectra := experiment.spectra)
         counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in spectra)
         logger.info("Training on %s images (%s, %s) into %s", counts, runtime.device, runtime.precision, folder.path)
-        fingerprint = dataset.fingerprint()
-        self.source, source_fingerprint = self._source(fingerprint)
+        source = self._read_source()
+        self.inputs = Inputs.take(self.config, dataset, source)
+        settings = {key: value for key, value in flatten(self.config).items() if not Path(str(value)).is_absolute()}
+        current_team().require_same("settings", repr([settings, runtime.precision]))
+        current_team().require_same("data", self.inputs.digest())
+        fingerprint = "+".join(each.fingerprint() for each in (dataset, source) if each)
+        self.source = self._load_source(source) if source else None
         board = Board(folder.board) if self.config.train.tensorboard else None
-        self.monitor = Monitor(folder, dataset, fingerprint + source_fingerprint, logs={}, board=board)
+        self.monitor = Monitor(folder, dataset, fingerprint, logs={}, board=board)
         self.given = self._given_labels()
         # Built only so that an architecture that does not fit the backbone fails now.
         experiment.encoder(experiment.labeler_procedure.model, "none")
@@ -88,40 +95,47 @@ class Run:
         self.untrained = self.scorer.score(untrained, last.mirror)
 
     def execute(self) -> dict[str, Any]:
-        procedure, last = self.experiment.method, self.experiment.last_procedure
+        procedure = self.experiment.method
         handover, method = self._label()
         if isinstance(procedure, CrossModal):
             method = procedure.train(self._stage("train", procedure, self.config.train), self._link(handover))
         assert method is not None
 
-        write_labels(self.folder.labels, self.dataset, method.labels())
-        model = Model(method.encoder, self.experiment.backbone_description, last.preprocessing, last.mirror)
-        model.save(self.folder.model)
         results = self._results(method)
-        self.folder.write_config(self.config)
-        self.folder.write_results(results)
-        self.folder.report.unlink(missing_ok=True)
+        current_team().decide(lambda: self._store(method, results))
+        return results
+
+    def _store(self, method: Method, results: dict[str, Any]) -> None:
+        experiment, folder, last = self.experiment, self.folder, self.experiment.last_procedure
+        model = Model(
+            method.encoder, experiment.backbone_description, last.preprocessing, last.mirror, self.inputs.trained_on
+        )
+        # Results go first and come back last, so that they never describe another model than the one beside them.
+        folder.results.unlink(missing_ok=True)
+        folder.report.unlink(missing_ok=True)
+        folder.write_config(self.config)
+        write_labels(folder.labels, self.dataset, method.labels())
+        model.save(folder.model)
+        folder.write_results(results)
         if self.config.train.report:
             from reidkit.runs.reporting import report_finished  # It loads matplotlib, which takes a second.
 
-            report_finished(self.folder, self.experiment, model)
-        return results
+            report_finished(folder, experiment, model)
 
-    def _source(self, target_fingerprint: str) -> tuple[Source | None, str]:
+    def _read_source(self) -> Dataset | None:
         if self.experiment.read_source is None:
-            return None, ""
+            return None
         source = self.experiment.read_source()
         source.require_training(["visible"])
-        fingerprint = source.fingerprint()
-        if source.root.samefile(self.dataset.root) or fingerprint == target_fingerprint:
+        if source.root.samefile(self.dataset.root) or source.fingerprint() == self.dataset.fingerprint():
             raise UsageError("The source set is the data set itself, so its identities would leak. Choose another.")
+        if UNKNOWN in source.identities("visible"):
+            raise UsageError(f"A source set needs the identity of each visible image, and {source.root} lacks some.")
+        return source
+
+    def _load_source(self, source: Dataset) -> Source:
         images = self._load(source, self.experiment.labeler_procedure, "visible")
-        if UNKNOWN in (people := source.identities("visible")):
-            raise UsageError(
-                f"A source set needs an identity for every visible training image. {source.root} lacks some."
-            )
-        labels = people.unique(return_inverse=True)[1]
-        return Source(images, labels), f"+{fingerprint}"
+        return Source(images, source.identities("visible").unique(return_inverse=True)[1])
 
     def _given_labels(self) -> dict[Modality, Tensor] | None:
         labeler = self.experiment.labeler
@@ -187,6 +201,7 @@ class Run:
     def _results(self, method: Method) -> dict[str, Any]:
         experiment, config = self.experiment, self.config
         names = {"labeler": config.labeler.name, "assigner": config.assigner.name, "method": config.method.name}
+        names |= {"dataset": config.data.name, "evaluator": config.evaluation.name, "backbone": config.model.backbone}
         return {
             "format": FORMAT,
             "results": self.scorer.score(method.encoder, experiment.last_procedure.mirror),
@@ -195,13 +210,18 @@ class Run:
             "setting": self._setting(),
             "source": config.source.name,
             "checkpoint": "last epoch",
-            "data": {"name": config.data.name, **self.dataset.details, "fingerprint": self.monitor.fingerprint},
+            "data": {
+                "name": config.data.name,
+                **self.dataset.details,
+                "fingerprint": self.monitor.fingerprint,
+                "contents": self.inputs.digest(),
+            },
             "seed": config.seed,
             "device": str(experiment.runtime.device),
+            "processes": current_team().size,
             "precision": experiment.runtime.precision,
             "training_seconds": sum(entry.get("seconds", 0) for log in self.monitor.logs.values() for entry in log),
             "plugins": {kind: self.registry.get(kind, name).plugin for kind, name in names.items()},
-            "versions": {"reidkit": reidkit.__version__, "python": platform.python_version()}
-            | {package: version(package) for package in ("torch", "kornia")},
+            "versions": versions(),
             "run": str(self.folder.path),
         }

@@ -1,11 +1,14 @@
 """Scoring encoders on a data set's test split."""
 
+import platform
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import reidkit
 from reidkit.config import Scoring
 from reidkit.data import MODALITIES, Dataset, ImageSet, Preprocessing, Record
 from reidkit.inference import embed
@@ -34,3 +37,8 @@ class Scorer:
 
         definition = {"feature": "unit embedding after the neck, by cosine", "mirror": mirror}
         return [search.score(features_of, self.reranked) | definition for search in self.searches]
+
+
+def versions() -> dict[str, str]:
+    libraries = {package: version(package) for package in ("torch", "torchvision", "kornia", "pillow")}
+    return {"reidkit": reidkit.__version__, "python": platform.python_version(), **libraries}

@@ -17,7 +17,7 @@ from reidkit.data.walking import Place
 from reidkit.errors import UsageError, suggest
 from reidkit.evaluation import rerank as reranked_distances
 from reidkit.extras import import_faiss
-from reidkit.files import file_digest
+from reidkit.files import file_digest, remove_partial
 from reidkit.inference import Model, model_file
 from reidkit.registry import Registry
 from reidkit.runtime import Runtime
@@ -162,6 +162,7 @@ class Index:
     def _write_codes(self) -> None:
         """After the catalogue has committed, so that the codes never run ahead of it."""
         if _is_coded(about := self._store.about()):
+            remove_partial(self._store.folder)
             FaissSearch(self._store.vectors(about), codes=self._store.codes).save(self._store.codes)
 
     def _fitting(self, vectors: Array) -> Tensor:

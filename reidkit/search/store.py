@@ -4,15 +4,14 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from reidkit.errors import UsageError
-from reidkit.files import FORMAT, check_format, replacing
+from reidkit.files import FORMAT, check_format, held, replacing
 from reidkit.inference import MODEL_FILE
 
 CATALOGUE = "index.sqlite"
@@ -78,14 +77,8 @@ class Store:
         with self._database() as database:
             return [entry for entry in entries if not database.execute(query, entry).fetchone()]
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UsageError(f"Another process is adding to {self.folder}.") from None
-        with lock:
-            yield
+    def writing(self) -> AbstractContextManager[None]:
+        return held(self.folder, f"Another process is adding to {self.folder}.")
 
     def append(self, entries: Sequence[Entry], vectors: np.ndarray) -> None:
         about = self.about()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reidkit.errors import UsageError
 from reidkit.files import read_tensors, write_tensors
+from reidkit.team import current_team
 
 
 @dataclass
@@ -29,11 +30,19 @@ class Checkpoint:
     """Of the data that the stage trains on."""
 
     def save(self, state: Mapping[str, Tensor], position: Position) -> None:
-        write_tensors(self.path, state, {"data": self.fingerprint, "position": asdict(position)})
+        if current_team().leads:
+            write_tensors(self.path, state, {"data": self.fingerprint, "position": asdict(position)})
 
-    @torch.no_grad()
     def restore(self, state: Mapping[str, Tensor]) -> Position | None:
         """Copy the stored values into `state`, if there are any."""
+        team = current_team()
+        if (position := team.decide(lambda: self._read_into(state))) is None:
+            return None
+        team.follow_(state.values())
+        return Position(**position)
+
+    @torch.no_grad()
+    def _read_into(self, state: Mapping[str, Tensor]) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
         stored, description = read_tensors(self.path)
@@ -44,4 +53,4 @@ class Checkpoint:
             raise UsageError(f"{self.path} does not fit this stage: it differs in {min(differing)[0]}.")
         for name, tensor in state.items():
             tensor.copy_(stored[name])
-        return Position(**description["position"])
+        return description["position"]

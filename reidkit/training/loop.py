@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, Protocol
@@ -12,6 +12,7 @@ from torch import Tensor
 from reidkit.errors import UsageError
 from reidkit.progress import progress
 from reidkit.runtime import Runtime
+from reidkit.team import current_team
 from reidkit.training.checkpoint import Checkpoint, Position
 from reidkit.training.graphs import replayable
 from reidkit.training.method import Batch, Method, Plan
@@ -53,6 +54,7 @@ class Loop:
             position = Position()
             self.runtime.reseed(self.seed, stage, "start")
             method.start()
+            current_team().follow_(state.values())
         if position.epochs > epochs:
             raise UsageError(f"The stage '{stage}' has already trained for {position.epochs} epochs, not {epochs}.")
         if position.finished and position.epochs < epochs:
@@ -67,7 +69,7 @@ class Loop:
         with progress(stage, epochs * steps, position.epochs * steps) as advance:
             for epoch in range(position.epochs, epochs):
                 began = time.perf_counter()
-                rounds = method.rounds(epoch, steps, self.runtime.reseed(self.seed, stage, epoch))
+                rounds = _agreed(method, method.rounds(epoch, steps, self.runtime.reseed(self.seed, stage, epoch)))
                 first = next(rounds)
                 optimizer.begin_epoch(epoch, afresh=method.restarts_optimizer)
                 if step is None or run is None:
@@ -84,16 +86,29 @@ class Loop:
         if not position.finished:
             self.runtime.reseed(self.seed, stage, "finish")
             method.finish()
+            current_team().follow_(state.values())
             position.finished = True
             complete(self.observer.inspect(method, None))
         # What follows must not depend on whether this stage was trained or restored.
         self.runtime.reseed(self.seed, stage, "after")
 
     def replayable(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return replayable(function, self.runtime.device) if self.cuda_graph else function
+        captures = self.cuda_graph and current_team().size == 1
+        return replayable(function, self.runtime.device) if captures else function
 
     def _compiles(self, images: int) -> bool:
-        return worth_compiling(self.runtime.device, images) if self.compile == "auto" else self.compile
+        if self.compile != "auto":
+            return self.compile
+        return current_team().size == 1 and worth_compiling(self.runtime.device, images)
+
+
+def _agreed(method: Method, rounds: Iterator[Plan]) -> Iterator[Plan]:
+    """The rounds, with every process on the leader's labels, memories and batches before and after each."""
+    team, state = current_team(), method.state_dict().values()
+    for plan in rounds:
+        team.follow_([*state, *(each for draw in plan.values() for each in (draw.indices, draw.labels))])
+        yield plan
+        team.follow_(state)
 
 
 def _run_epoch(

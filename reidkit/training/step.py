@@ -6,6 +6,8 @@ import shutil
 import torch
 from torch import Tensor
 
+from reidkit.models.norm import running_statistics
+from reidkit.team import current_team
 from reidkit.training.method import Batch, Method
 from reidkit.training.optimizer import ScheduledAdam
 
@@ -31,6 +33,8 @@ class Step:
             (torch.compile(forward, dynamic=False) if compiled else forward, update)
             for forward, update in method.substeps()
         ]
+        self.team = current_team()
+        self.averages = [each for each in running_statistics(method) if each.is_floating_point()]
         self.names: list[str] = []
         """Of the values that a call returns."""
 
@@ -45,6 +49,9 @@ class Step:
             losses = torch.stack(list(output.losses.values()))
             totals.append((losses * torch.stack([weights[name] for name in output.losses])).sum())
             totals[-1].backward()
+            if self.team.size > 1:
+                gradients = [value.grad for value in self.optimizer.parameters.values() if value.grad is not None]
+                self.team.average_([*gradients, *self.averages])
             self.optimizer.step()
             with torch.no_grad():
                 update(batch, output)

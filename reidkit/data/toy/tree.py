@@ -3,6 +3,7 @@
 import random
 import tempfile
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
@@ -14,7 +15,7 @@ from reidkit.data.records import Dataset
 from reidkit.data.toy.cameras import CAMERAS, photograph
 from reidkit.data.toy.people import draw_person
 from reidkit.errors import UsageError
-from reidkit.files import cache_folder, read_text
+from reidkit.files import cache_folder, read_text, write_text
 from reidkit.options import Natural
 from reidkit.progress import progress
 
@@ -49,10 +50,9 @@ class Toy:
         root = self.root
         if root is None:
             root = cache_folder() / f"toy-{self.scale}-{self.seed}"
-            root.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(root.with_suffix(".lock")):
-                write_toy(root, self.scale, self.seed)
-        else:
+        # Several runs, or the processes of one, may want the same set at once.
+        lock = cache_folder() / f"toy-{self.scale}-{self.seed}.lock"
+        with nullcontext() if (root / NOTE).is_file() else FileLock(lock):
             write_toy(root, self.scale, self.seed)
         return sysu.read_sysu_layout(root)
 
@@ -72,7 +72,7 @@ def write_toy(folder: Path, scale: Scale = "small", seed: int = 0) -> None:
         _draw_tree(Path(scratch), SPLITS[scale], seed)
         for path in list(Path(scratch).iterdir()):
             path.rename(folder / path.name)
-    (folder / NOTE).write_text(note, encoding="utf-8")
+    write_text(folder / NOTE, note)
 
 
 def _draw_tree(root: Path, splits: dict[str, Split], seed: int) -> None:

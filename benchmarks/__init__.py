@@ -1,0 +1,1 @@
+"""reidkit timed beside stated baselines, in one run. `python -m benchmarks --help` says how."""

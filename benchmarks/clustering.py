@@ -1,0 +1,110 @@
+"""Relabelling: clustering, and optimal transport."""
+
+from functools import partial
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness import Bench, Case
+from benchmarks.training import arithmetic_rate
+from reidkit.arrays import row_blocks
+from reidkit.clustering import cluster, dbscan, jaccard_graph
+from reidkit.evaluation import label_quality
+from reidkit_otla import sinkhorn
+
+WIDE = {"small": (2_060, 2048), "sysu": (22_258, 2048), "large": (222_580, 2048)}
+NARROW = {"small": (10_000, 128), "sysu": (100_000, 128), "large": (1_000_000, 128)}
+
+
+def people(count: int, width: int, bench: Bench, noise: float = 1.0, each: int = 56) -> tuple[Tensor, Tensor]:
+    """Unit rows around random centres, and the centre of each."""
+    centres = torch.randn(max(2, count // each), width, device=bench.device)
+    owners, rows = torch.randint(len(centres), (count,), device=bench.device), centres.new_empty(count, width)
+    for block in row_blocks(count, width):
+        rows[block] = F.normalize(rows[block].normal_(std=noise) + centres[owners[block]])
+    return rows, owners
+
+
+def ours(shapes: dict, neighbours: str, bench: Bench) -> tuple[float, str]:
+    (features, owners), found = people(*shapes[bench.size], bench), []
+    seconds = bench.time(lambda: found.append(cluster(features, neighbours=neighbours)))
+    return seconds, f"R_plq {label_quality(owners, found[0]).r_plq:.3f}"
+
+
+def blocked_search(shapes: dict, bench: Bench) -> tuple[float, str]:
+    features, _ = people(*shapes[bench.size], bench)
+    blocks = features.split(max(64, 2**25 // len(features)))
+    sample = blocks[:24]
+    seconds = bench.time(lambda: [(block @ features.T).topk(30) for block in sample])
+    return seconds * len(features) / sum(map(len, sample)), "" if sample == blocks else "from a sample of the rows"
+
+
+def flat_search(shapes: dict, bench: Bench) -> tuple[float, str]:
+    import faiss
+
+    features = people(*shapes[bench.size], bench)[0].cpu().numpy()
+    sample = features[:4096]
+    seconds = bench.time(lambda: faiss.knn(sample, features, 30, faiss.METRIC_INNER_PRODUCT))
+    return seconds * len(features) / len(sample), "on the CPU, from a sample of the rows"
+
+
+def floor(shapes: dict, bench: Bench) -> float:
+    count, width = shapes[bench.size]
+    return count**2 * width / arithmetic_rate(bench, torch.float32)
+
+
+def density(theirs: bool, bench: Bench) -> float:
+    from sklearn.cluster import DBSCAN
+    from sklearn.neighbors import sort_graph_by_row_values
+
+    graph = jaccard_graph(people(WIDE[bench.size][0], 64, bench, noise=0.7)[0])
+    if not theirs:
+        return bench.time(lambda: dbscan(graph, eps=0.6))
+    edges = graph.first.cpu().numpy(), graph.second.cpu().numpy()
+    half = scipy.sparse.coo_matrix((graph.distances.cpu().numpy() + 1e-9, edges), shape=(graph.size,) * 2)
+    distances = sort_graph_by_row_values((half + half.T).tocsr(), warn_when_not_sorted=False)
+    return bench.time(lambda: DBSCAN(0.6, min_samples=4, metric="precomputed").fit(distances))
+
+
+def transport(theirs: bool, bench: Bench) -> float:
+    items, classes = bench.pick((2_060, 206), (11_909, 395), (119_090, 3_950))
+    scores = 25 * (3 * torch.randn(items, classes, device=bench.device)).double().log_softmax(dim=1)
+    if not theirs:
+        return bench.time(lambda: sinkhorn(scores, tolerance=-1, max_iterations=100))
+    import ot
+
+    shares, costs = [np.full(count, 1 / count) for count in (items, classes)], -scores.cpu().numpy()
+    return bench.time(lambda: ot.sinkhorn(*shares, costs, 1, "sinkhorn_stabilized", 100, stopThr=0, warn=False))
+
+
+def contenders(shapes: dict, *sources: str) -> dict:
+    return {
+        **{f"reidkit, {each} neighbours": partial(ours, shapes, each) for each in sources},
+        "plain float32 neighbour search alone": partial(blocked_search, shapes),
+        "faiss flat neighbour search alone": partial(flat_search, shapes),
+        "arithmetic floor of an exact search": partial(floor, shapes),
+    }
+
+
+def describe(shapes: dict, bench: Bench) -> str:
+    return "Jaccard and DBSCAN of {:,} x {}".format(*shapes[bench.size])
+
+
+CASES = [
+    Case("cluster", partial(describe, WIDE), contenders(WIDE, "exact")),
+    Case("cluster-narrow", partial(describe, NARROW), contenders(NARROW, "exact")),
+    Case("cluster-faiss", partial(describe, NARROW), contenders(NARROW, "faiss")),
+    Case(
+        "dbscan",
+        lambda bench: f"the sparse graph of {WIDE[bench.size][0]:,} rows",
+        {"reidkit": partial(density, False), "scikit-learn": partial(density, True)},
+    ),
+    Case(
+        "transport",
+        lambda bench: f"100 iterations on {bench.pick('2,060 x 206', '11,909 x 395', '119,090 x 3,950')}",
+        {"reidkit": partial(transport, False), "POT, stabilised, on the CPU": partial(transport, True)},
+    ),
+]

@@ -1,0 +1,201 @@
+"""Start-up, decoding, embedding, checkpoints and the report, through the command line and from Python."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision import transforms
+
+import reidkit
+from benchmarks import plain
+from benchmarks.harness import Bench, Case
+from benchmarks.plain import Shape
+from benchmarks.training import forward_floor, settings_of, shape_of
+from reidkit import models
+from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD
+from reidkit.data import ImageSet, Preprocessing, find_images
+from reidkit.data.decoding import decode_all
+from reidkit.data.toy import Toy
+from reidkit.inference import Model, embed
+from reidkit.training.checkpoint import Checkpoint, Position
+
+
+def command(bench: Bench, *words: Any) -> float:
+    return python(bench, "-m", "reidkit", *words)
+
+
+def python(bench: Bench, *words: Any) -> float:
+    return bench.once(lambda: subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True))
+
+
+def toy_images(bench: Bench, scale: Any = None) -> list[Path]:
+    """At the large size, each of the full set's files ten times."""
+    root = Toy(scale=scale or bench.pick("small", "full", "full")).read().root
+    return find_images(root) * (1 if scale else bench.pick(1, 1, 10))
+
+
+def save_model(bench: Bench, backbone: str | None = None) -> Path:
+    shape = shape_of("otla", bench)
+    name, path = backbone or shape.backbone, bench.scratch / "model.safetensors"
+    encoder = models.Encoder(getattr(models, name)())
+    Model(encoder, {"name": name, "options": {}}, Preprocessing(shape.size), mirror=False).save(path)
+    return path
+
+
+def short_run(bench: Bench, name: str, *overrides: str) -> float:
+    settings = [*settings_of("otla", bench, bench.pick("tiny", "full", "full")), "train.epochs=1", "train.steps=1"]
+    where = ["--config", "projects/otla/sysu.yaml", "--output", bench.scratch / name, "--resume"]
+    return command(bench, "train", *where, *settings, *overrides)
+
+
+def first_step(bench: Bench) -> tuple[float, str]:
+    return short_run(bench, "second", "train.evaluate_every=0"), "a whole run of one step, to its results"
+
+
+def our_decoding(bench: Bench) -> float:
+    paths, preprocessing = toy_images(bench), Preprocessing(shape_of("otla", bench).size)
+    os.environ["REIDKIT_CACHE"] = str(bench.scratch / "cache")
+    return bench.once(lambda: decode_all(paths, preprocessing))
+
+
+def looped_decoding(bench: Bench) -> float:
+    paths, size = toy_images(bench), shape_of("otla", bench).size[::-1]
+    sample = paths[:5_000]
+    seconds = bench.once(lambda: np.stack([Image.open(path).convert("RGB").resize(size) for path in sample]))
+    return seconds * len(paths) / len(sample)
+
+
+def embedded(bench: Bench) -> tuple[Shape, int]:
+    return shape_of("otla", bench), bench.pick(2_048, 256, 256) * (1 if bench.device.type == "cpu" else 64)
+
+
+def rate(count: int, seconds: float) -> tuple[float, str]:
+    return seconds, f"{count / seconds:,.0f} images/s"
+
+
+def our_embedding(bench: Bench) -> tuple[float, str]:
+    (shape, count), runtime = embedded(bench), bench.runtime
+    encoder = models.Encoder(getattr(models, shape.backbone)(), bf16=runtime.bf16).to(runtime.device)
+    pixels = torch.randint(256, (count, *shape.size, 3), dtype=torch.uint8)
+    images = ImageSet(pixels, torch.zeros(count), "visible", runtime.device)
+    return rate(count, bench.time(lambda: embed(encoder, images)))
+
+
+@torch.no_grad()
+def plain_embedding(tuned: bool, bench: Bench) -> tuple[float, str]:
+    (shape, count), layout = embedded(bench), torch.channels_last if tuned else torch.contiguous_format
+    network = plain.resnet(shape.backbone, None).eval().to(bench.device, memory_format=layout)
+    batch = torch.randn(32 if bench.device.type == "cpu" else 512, 3, *shape.size).to(
+        bench.device, memory_format=layout
+    )
+    with torch.autocast(bench.device.type, torch.bfloat16, enabled=tuned and bench.runtime.bf16):
+        return rate(count, bench.time(lambda: network(batch)) * count / len(batch))
+
+
+def embedding_floor(bench: Bench) -> tuple[float, str]:
+    shape, count = embedded(bench)
+    return rate(count, count * forward_floor(shape, bench))
+
+
+def embed_files(through: str, bench: Bench) -> tuple[float, str]:
+    paths, model, shape = toy_images(bench), save_model(bench), shape_of("otla", bench)
+    if through == "python":
+        opened = reidkit.load(model, device=bench.device_name)
+        return rate(len(paths), bench.once(lambda: opened.embed(paths, modality="visible")))
+    if through == "command":
+        options = ["--modality", "visible", "--output", bench.scratch / "a.npz", "--device", bench.device_name]
+        return rate(len(set(paths)), command(bench, "embed", model, paths[0].parents[2], *options))
+    steps = [Image.open, transforms.Resize(shape.size), transforms.ToTensor()]
+    view = transforms.Compose([*steps, transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
+    options = {"num_workers": min(4, os.cpu_count() or 1), "multiprocessing_context": "fork"}
+    loader = DataLoader(paths, 64, collate_fn=lambda batch: torch.stack(list(map(view, batch))), **options)
+    network = plain.resnet(shape.backbone, None).eval().to(bench.device).requires_grad_(False)
+    return rate(len(paths), bench.once(lambda: [network(batch.to(bench.device)).cpu() for batch in loader]))
+
+
+def checkpoint(ours: bool, bench: Bench) -> float:
+    """Weights and Adam's two moments."""
+    weights = plain.resnet(shape_of("otla", bench).backbone).to(bench.device, memory_format=torch.channels_last)
+    state = {f"{copy}.{name}": value.clone() for copy in range(3) for name, value in weights.state_dict().items()}
+    path = bench.scratch / "checkpoint"
+    return bench.time(lambda: Checkpoint(path, "").save(state, Position()) if ours else torch.save(state, path))
+
+
+def report(through_command: bool, bench: Bench) -> float:
+    from reidkit.runs.reporting import report
+
+    run, device = bench.scratch / "first", f"device={bench.device_name}"
+    return command(bench, "report", run, device) if through_command else bench.once(lambda: report(run, [device]))
+
+
+def help_page(bench: Bench) -> float:
+    return min(command(bench, "--help") for _ in range(5))
+
+
+def importing_torch(bench: Bench) -> float:
+    return python(bench, "-c", "import torch, torchvision")
+
+
+def first_run(bench: Bench) -> None:
+    short_run(bench, "first")
+
+
+def network(bench: Bench) -> str:
+    shape = shape_of("otla", bench)
+    return f"{shape.backbone} at {shape.size[0]}x{shape.size[1]}"
+
+
+CASES = [
+    Case(
+        "start",
+        lambda bench: f"on decoded data, {network(bench)}",
+        {"reidkit train": first_step, "reidkit --help": help_page, "importing torchvision": importing_torch},
+        first_run,
+    ),
+    Case(
+        "decode",
+        lambda bench: f"{bench.pick('2,944', '44,745', '447,450')} files for {network(bench)}",
+        {
+            "reidkit, first time": our_decoding,
+            "reidkit, again": our_decoding,
+            "Pillow in a loop, from a sample": looped_decoding,
+        },
+    ),
+    Case(
+        "embed",
+        lambda bench: f"decoded images, {network(bench)}",
+        {
+            "reidkit": our_embedding,
+            "float32": partial(plain_embedding, False),
+            "bf16, channels-last": partial(plain_embedding, True),
+            "arithmetic floor": embedding_floor,
+        },
+    ),
+    Case(
+        "embed-files",
+        lambda bench: f"files, {network(bench)}",
+        {
+            "reidkit.load().embed()": partial(embed_files, "python"),
+            "reidkit embed": partial(embed_files, "command"),
+            "float32 and a DataLoader": partial(embed_files, "loader"),
+        },
+    ),
+    Case(
+        "checkpoint",
+        network,
+        {
+            "reidkit, flushed to the disk": partial(checkpoint, True),
+            "torch.save, not flushed": partial(checkpoint, False),
+        },
+    ),
+    Case(
+        "report", network, {"from Python": partial(report, False), "reidkit report": partial(report, True)}, first_run
+    ),
+]

@@ -1,0 +1,88 @@
+"""Searching a stored index, one query at a time."""
+
+import statistics
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.commands import command, save_model, toy_images
+from benchmarks.harness import Bench, Case
+from reidkit.search import Index
+
+WIDTH, IMAGES_EACH, QUERIES, BLOCK = 2048, 50, 200, 50_000
+GALLERIES = {"small": (10_000, 5.6), "sysu": (100_000, 4.4), "large": (1_000_000, 3.75)}
+"""Rows, and the noise on each coordinate of a centre's unit-variance ones, at which exact Rank-1 is near 70%."""
+
+
+def draw(bench: Bench) -> Iterator[tuple[Tensor, Tensor]]:
+    """Rows and their people: the queries, then the gallery in blocks. The noise is alike in every direction."""
+    (count, noise), generator = GALLERIES[bench.size], torch.Generator().manual_seed(0)
+    centres = torch.randn(count // IMAGES_EACH, WIDTH, generator=generator)
+    for size in (QUERIES, *[min(count, BLOCK)] * max(1, count // BLOCK)):
+        owners = torch.randint(len(centres), (size,), generator=generator)
+        yield F.normalize(torch.randn(size, WIDTH, generator=generator).mul_(noise).add_(centres[owners])), owners
+
+
+def build(bench: Bench) -> None:
+    index, blocks = Index(bench.scratch / "index", save_model(bench, "resnet50"), device="cpu"), draw(bench)
+    queries, _ = next(blocks)
+    for number, (rows, owners) in enumerate(blocks):
+        names = [f"{owner}/{number}-{row}" for row, owner in enumerate(owners.tolist())]
+        index.add_vectors(rows, names, modality="visible")
+    found = index.search_vectors(queries)
+    np.save(bench.scratch / "exact.npy", [[match["path"] for match in matches] for matches in found])
+
+
+def encode(bench: Bench) -> float:
+    return bench.once(lambda: Index(bench.scratch / "index", device=bench.device_name).use("faiss"))
+
+
+def one_query(backend: str, bench: Bench) -> tuple[float, str]:
+    index, (queries, owners) = Index(bench.scratch / "index", device=bench.device_name), next(draw(bench))
+    index.use(backend)
+    index.search_vectors(queries[:1])
+    singles = queries[: QUERIES if backend == "faiss" else 20].split(1)
+    times = [bench.once(partial(index.search_vectors, query)) for query in singles]
+    found: list = []
+    together = bench.once(lambda: found.extend(index.search_vectors(queries))) / QUERIES
+    paths, exact = np.array([[match["path"] for match in each] for each in found]), np.load(bench.scratch / "exact.npy")
+    recall = (paths[:, :, None] == exact[:, None]).any(axis=2).mean()
+    rank1 = np.mean([path.startswith(f"{owner}/") for path, owner in zip(paths[:, 0], owners.tolist(), strict=True)])
+    scanned = (bench.scratch / "index" / ("codes.faiss" if backend == "faiss" else "vectors.f32")).stat().st_size
+    timing = f"slowest {1000 * max(times):.1f} ms, {1000 * together:.1f} ms each in a batch"
+    return statistics.median(
+        times
+    ), f"recall@10 {recall:.3f}, Rank-1 {rank1:.3f}, scans {scanned / 1e9:.2f} GB, {timing}"
+
+
+def plain_numpy(bench: Bench) -> float:
+    vectors, query = (
+        np.memmap(bench.scratch / "index/vectors.f32", "<f4", "r").reshape(-1, WIDTH),
+        next(draw(bench))[0][0],
+    )
+    return bench.time(lambda: np.argpartition(vectors @ query.numpy(), -10)[-10:])
+
+
+def from_the_command_line(bench: Bench) -> tuple[float, str]:
+    words = ["search", bench.scratch / "index", toy_images(bench, "tiny")[0], "--modality", "visible"]
+    return command(bench, *words, "--device", bench.device_name), "start-up and embedding included"
+
+
+CASES = [
+    Case(
+        "search",
+        lambda bench: f"the best 10 of {GALLERIES[bench.size][0]:,} x {WIDTH}",
+        {
+            "reidkit, exact": partial(one_query, "exact"),
+            "plain NumPy": plain_numpy,
+            "making the faiss codes, once": encode,
+            "reidkit, faiss": partial(one_query, "faiss"),
+            "reidkit search, faiss": from_the_command_line,
+        },
+        build,
+    )
+]
