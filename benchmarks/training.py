@@ -13,6 +13,7 @@ from benchmarks import plain
 from benchmarks.harness import Bench, Case
 from benchmarks.plain import Shape
 from reidkit import runs
+from reidkit.allocator import reusing_memory
 from reidkit.arrays import dot_products
 from reidkit.training import loop
 
@@ -74,6 +75,11 @@ def baseline_step(baseline: Any, method: str, bench: Bench) -> float:
     return baseline(shape_of(method, bench), steps_of(method, bench), bench)
 
 
+def reusing(bench: Bench) -> float:
+    with reusing_memory(bench.device):
+        return baseline_step(plain.tuned, "otla", bench)
+
+
 def arithmetic_rate(bench: Bench, dtype: torch.dtype) -> float:
     """Operations a second in a large matrix product."""
     side = 8192 if bench.device.type == "cuda" else 2048
@@ -119,6 +125,7 @@ CASES = [
                 "reidkit": partial(our_step, method),
                 "the papers' way": partial(baseline_step, plain.papers_way, method),
                 "tuned plain loop": partial(baseline_step, plain.tuned, method),
+                **({"that, reusing memory as reidkit does": reusing} if method == "otla" else {}),
                 "arithmetic floor": partial(step_floor, method),
             },
         )

@@ -62,7 +62,10 @@ def matrix(values: Array, name: str) -> Tensor:
 
 
 def unit_rows(values: Array, name: str = "features") -> Tensor:
-    return F.normalize(matrix(values, name), dim=1)
+    """Rows that are already unit are not copied."""
+    rows = matrix(values, name)
+    lengths = rows.norm(dim=1, keepdim=True)
+    return rows if (lengths - 1).abs().max() <= 8 * torch.finfo(rows.dtype).eps else rows / lengths.clamp(min=1e-12)
 
 
 def query_and_gallery(query: Array, gallery: Array) -> tuple[Tensor, Tensor]:
@@ -83,6 +86,22 @@ def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
         return rows @ columns.T
 
 
+def stable_order(values: Tensor) -> Tensor:
+    """Each row's columns from its lowest value up. Ties keep their order."""
+    if not (values.is_cpu and values.dtype == torch.float32):
+        return values.argsort(dim=1, stable=True)
+    # NumPy's vectorised sort is several times faster than any argsort, so the column rides in the low bits of a key.
+    bits = (values + 0.0).view(torch.int32)
+    keys = (
+        (bits ^ (bits >> 31 & 0x7FFFFFFF))
+        .long()
+        .bitwise_left_shift_(32)
+        .bitwise_or_(torch.arange(values.shape[1], device=values.device))
+    )
+    keys.numpy().sort(axis=1)
+    return keys.bitwise_and_(0xFFFFFFFF)
+
+
 def stable_topk(scores: Tensor, k: int) -> Tensor:
     """The columns of each row's `k` highest scores, or all if there are fewer. Ties go to the lower column."""
     values, indices = scores.topk(min(k + 1, scores.shape[1]), dim=1)
@@ -95,7 +114,12 @@ def stable_topk(scores: Tensor, k: int) -> Tensor:
     return indices
 
 
-def row_blocks(rows: int, width: int) -> Iterator[slice]:
-    """Slices that cover `rows`, each of which spans at most BLOCK_ELEMENTS at this width."""
-    step = max(1, BLOCK_ELEMENTS // max(1, width))
+def block_elements(device: torch.device | None = None) -> int:
+    """A GPU needs large blocks to stay busy. A CPU does better with those that stay in its cache."""
+    return max(1, BLOCK_ELEMENTS // 4) if device is not None and device.type == "cpu" else BLOCK_ELEMENTS
+
+
+def row_blocks(rows: int, width: int, device: torch.device | None = None) -> Iterator[slice]:
+    """Slices that cover `rows`, each of which spans at most `block_elements` at this width."""
+    step = max(1, block_elements(device) // max(1, width))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
+from reidkit.allocator import reusing_memory
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, TEST_VIEW, View, pipeline
 from reidkit.data import ImageSet, Modality, Preprocessing
 from reidkit.data.decoding import Interpolation, decode_batches
@@ -39,7 +40,7 @@ def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: Vie
     # Every process makes every draw of a random view, so that their generators stay in step.
     rows = own if view is TEST_VIEW else range(len(images))
     batches = zip(rows[::size], images.batches(torch.arange(rows.start, rows.stop), size), strict=False)
-    with Embedder(encoder, mirror).ready() as embedder, progress("embedding", len(rows)) as advance:
+    with Embedder(encoder, mirror).ready(len(own)) as embedder, progress("embedding", len(rows)) as advance:
         for start, batch in batches:
             inputs, first, stop = prepare(batch), max(start, own.start), min(start + len(batch), own.stop)
             if first < stop:
@@ -56,12 +57,14 @@ class Embedder:
         self.encoder, self.fast, self.mirror, self.proven = encoder, folded(encoder), mirror, False
 
     @contextmanager
-    def ready(self) -> Iterator["Embedder"]:
-        was_training = self.encoder.training
+    def ready(self, count: int) -> Iterator["Embedder"]:
+        """For embedding `count` images."""
+        was_training, device = self.encoder.training, next(self.encoder.parameters()).device
         self.encoder.eval()
         self.fast.eval()
         try:
-            yield self
+            with reusing_memory(device, worthwhile=count > 2 * _batch_size(device)):
+                yield self
         finally:
             self.encoder.train(was_training)
 
@@ -108,7 +111,7 @@ class Model:
         files = [each if isinstance(each, Image) else Path(each) for each in given]
         device, done = next(self.encoder.parameters()).device, 0
         prepare, features = pipeline(TEST_VIEW, device), torch.empty(len(files), self.encoder.width)
-        with self._embedder.ready() as embedder, torch.no_grad():
+        with self._embedder.ready(len(files)) as embedder, torch.no_grad():
             for pixels in decode_batches(files, self.preprocessing, _batch_size(device)):
                 inputs = prepare(to_unit_range(torch.from_numpy(pixels).to(device)))
                 features[done : done + len(pixels)] = embedder(inputs, modality).cpu()

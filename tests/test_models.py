@@ -189,7 +189,7 @@ def test_folded_batch_norms_give_the_same_features(device, backbone, architectur
     with torch.no_grad():
         wanted = torch.nn.functional.normalize(encoder(infrared=images).embedding)
         for encoder.bf16, tolerance in ((False, 1e-5), (True, 1e-2)):
-            with Embedder(encoder, mirror=False).ready() as embedder:
+            with Embedder(encoder, mirror=False).ready(3) as embedder:
                 assert_near(embedder(images, "infrared"), wanted, tolerance)
             assert embedder.fast is not encoder
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reidkit import arrays
-from reidkit.arrays import Array, unit_rows
+from reidkit.arrays import Array, block_elements, unit_rows
 from reidkit.clustering.neighbours import Backend
 from reidkit.clustering.reciprocal import SparseRows, Variant, expand_ranges, reciprocal_vectors
 from reidkit.errors import UsageError
@@ -68,11 +67,11 @@ def overlaps(vectors: SparseRows, stop: int) -> Iterator[tuple[slice, Tensor]]:
     work_before = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])[offsets].cpu()
     entry_before = offsets.tolist()
 
-    row = 0
+    row, budget = 0, block_elements(order.device)
     while row < stop:
         width = vectors.size - row
-        affordable = int(torch.searchsorted(work_before, work_before[row] + arrays.BLOCK_ELEMENTS // 4)) - 1
-        end = max(row + 1, min(stop, affordable, row + arrays.BLOCK_ELEMENTS // width))
+        affordable = int(torch.searchsorted(work_before, work_before[row] + budget // 4)) - 1
+        end = max(row + 1, min(stop, affordable, row + budget // width))
         own = slice(entry_before[row], entry_before[end])
         owners, partners = expand_ranges(starts[own], lengths[own])
         cells = ((vectors.rows[own] - row) * width - row).index_select(0, owners)

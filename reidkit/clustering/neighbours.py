@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from reidkit import arrays
-from reidkit.arrays import dot_products, row_blocks, stable_topk
+from reidkit.arrays import block_elements, dot_products, row_blocks, stable_topk
 from reidkit.clustering.approximate import approximate_search
 from reidkit.errors import UsageError, suggest
 from reidkit.team import current_team
@@ -48,7 +47,7 @@ def squared_distance(similarity: Tensor) -> Tensor:
 
 def _exact(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:
     """For the rows: the nearest columns, their similarities, and the least similarity."""
-    count, side = len(rows), math.isqrt(arrays.BLOCK_ELEMENTS)
+    count, side = len(rows), math.isqrt(block_elements(features.device))
     indices = features.new_zeros((count, k), dtype=torch.long)
     best, least = features.new_full((count, k), -torch.inf), features.new_full((count,), torch.inf)
 

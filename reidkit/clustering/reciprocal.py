@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from reidkit.allocator import reusing_memory
 from reidkit.arrays import row_blocks
 from reidkit.clustering.neighbours import Backend, Neighbours, nearest_neighbours, squared_distance
 from reidkit.errors import UsageError, suggest
@@ -42,10 +43,11 @@ def reciprocal_vectors(
     length = k1 + (variant == "classic")
     if k1 < 1 or not 1 <= k2 <= length:
         raise UsageError(f"k1 must be at least 1, and k2 from 1 to k1. Here k1={k1} and k2={k2}.")
-    neighbours = nearest_neighbours(features, length, backend=backend)
-    scale = neighbours.farthest.clamp(min=1e-12) if variant == "classic" else torch.ones_like(neighbours.farthest)
-    weights = reciprocal_weights(features, neighbours, round(k1 / 2) + 1, scale)
-    return average_rows(weights, neighbours.indices[:, :k2]), scale
+    with reusing_memory(features.device, worthwhile=len(features) > 4096):
+        neighbours = nearest_neighbours(features, length, backend=backend)
+        scale = neighbours.farthest.clamp(min=1e-12) if variant == "classic" else torch.ones_like(neighbours.farthest)
+        weights = reciprocal_weights(features, neighbours, round(k1 / 2) + 1, scale)
+        return average_rows(weights, neighbours.indices[:, :k2]), scale
 
 
 def reciprocal_weights(features: Tensor, neighbours: Neighbours, half: int, scale: Tensor) -> SparseRows:
@@ -54,8 +56,9 @@ def reciprocal_weights(features: Tensor, neighbours: Neighbours, half: int, scal
     rows, positions = mutual.nonzero(as_tuple=True)
     extra_rows, extra_columns = _expansion(neighbours.indices, mutual, half)
     distances = [neighbours.distances[rows, positions]]
-    for block in row_blocks(len(extra_rows), features.shape[1]):
-        distances.append(squared_distance((features[extra_rows[block]] * features[extra_columns[block]]).sum(dim=1)))
+    for block in row_blocks(len(extra_rows), 4 * features.shape[1], features.device):
+        first, second = (features.index_select(0, each[block]) for each in (extra_rows, extra_columns))
+        distances.append(squared_distance(first.mul_(second).sum(dim=1)))
     columns = torch.cat([neighbours.indices[rows, positions], extra_columns])
     rows, order = torch.cat([rows, extra_rows]).sort(stable=True)
     weights = torch.exp(-torch.cat(distances)[order] / scale[rows])
@@ -83,7 +86,12 @@ def _mutual(indices: Tensor) -> Tensor:
     """Whether each listed neighbour lists the row in return."""
     count, length = indices.shape
     own = torch.arange(count, device=indices.device)[:, None, None]
-    return torch.cat([(indices[indices[block]] == own[block]).any(dim=2) for block in row_blocks(count, length**2)])
+    return torch.cat(
+        [
+            (indices[indices[block]] == own[block]).any(dim=2)
+            for block in row_blocks(count, 2 * length**2, indices.device)
+        ]
+    )
 
 
 def _expansion(indices: Tensor, mutual: Tensor, half: int) -> tuple[Tensor, Tensor]:
@@ -93,7 +101,7 @@ def _expansion(indices: Tensor, mutual: Tensor, half: int) -> tuple[Tensor, Tens
     short_mutual = _mutual(short)
     members = indices.masked_fill(~mutual, count).sort(dim=1).values
     keys = []
-    for block in row_blocks(count, 4 * length * half):
+    for block in row_blocks(count, 4 * length * half, indices.device):
         candidates, real = short[indices[block]], short_mutual[indices[block]]
         slots = torch.searchsorted(members[block], candidates.flatten(1)).clamp(max=length - 1)
         inside = (members[block].gather(1, slots).view_as(candidates) == candidates) & real

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reidkit.arrays import Array, Integers, integers, matrix, query_and_gallery, row_blocks
+from reidkit.arrays import Array, Integers, dot_products, integers, matrix, query_and_gallery, row_blocks, stable_order
 from reidkit.errors import UsageError, suggest
 
 
@@ -89,15 +89,23 @@ def evaluate(
     entries = _tags("gallery", gallery_ids, gallery_cameras, width, rows.device)
 
     pieces = []
-    for block in row_blocks(len(rows), 4 * width):
-        with torch.autocast(rows.device.type, enabled=False):
-            distances = rows[block] if columns is None else -(rows[block] @ columns.T)
-        pieces.append(_score(distances, Tags(queries.ids[block, None], queries.cameras[block, None]), entries, rules))
+    for block in row_blocks(len(rows), width):
+        distances = rows[block] if columns is None else _negative_cosines(rows[block], columns)
+        ids, cameras = queries.ids[block, None], queries.cameras[block, None]
+        for part in row_blocks(len(distances), 4 * width, rows.device):
+            pieces.append(_score(distances[part], Tags(ids[part], cameras[part]), entries, rules))
     ranks, precisions, penalties = (torch.cat(piece).cpu().numpy() for piece in zip(*pieces, strict=True))
     if len(ranks) == 0:
         raise UsageError(f"No query has a match in the gallery. The {protocol} protocol excludes {rules.description}.")
     cmc = np.bincount(ranks - 1, minlength=max_rank)[:max_rank].cumsum() / len(ranks)
     return Scores(cmc, float(precisions.mean()), float(penalties.mean()), len(ranks), len(rows) - len(ranks))
+
+
+def _negative_cosines(queries: Tensor, gallery: Tensor) -> Tensor:
+    pieces = [
+        dot_products(queries, gallery[block]) for block in row_blocks(len(gallery), gallery.shape[1], gallery.device)
+    ]
+    return torch.cat(pieces, dim=1).neg_()
 
 
 def _tags(role: str, ids: Integers, cameras: Integers | None, count: int, device: torch.device) -> Tags:
@@ -114,7 +122,7 @@ def _score(distances: Tensor, queries: Tags, gallery: Tags, rules: Rules) -> tup
         # Sent to the end of the ranking, an entry is ahead of no match, as if deleted.
         distances, correct = distances.masked_fill(excluded, torch.inf), correct & ~excluded
     valid = correct.any(dim=1)
-    order = distances[valid].argsort(dim=1, stable=True)
+    order = stable_order(distances[valid])
     hits = correct[valid].gather(1, order)
 
     owners, positions = hits.nonzero(as_tuple=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from reidkit.arrays import Array, like, query_and_gallery
+from reidkit.arrays import Array, dot_products, like, query_and_gallery, row_blocks
 from reidkit.clustering.jaccard import jaccard_distance, overlaps
 from reidkit.clustering.neighbours import squared_distance
 from reidkit.clustering.reciprocal import reciprocal_vectors
@@ -18,8 +18,9 @@ def rerank(query: Array, gallery: Array, *, k1: int = 20, k2: int = 6, lambda_va
     queries, entries = query_and_gallery(query, gallery)
     vectors, scale = reciprocal_vectors(torch.cat([queries, entries]), k1, k2, "classic")
     distance = queries.new_empty(len(queries), len(entries))
+    for columns in row_blocks(len(entries), max(len(queries), entries.shape[1])):
+        distance[:, columns] = dot_products(queries, entries[columns])
     for block, overlap in overlaps(vectors, len(queries)):
-        with torch.autocast(queries.device.type, enabled=False):
-            original = squared_distance(queries[block] @ entries.T) / scale[block, None]
+        original = squared_distance(distance[block]) / scale[block, None]
         distance[block] = jaccard_distance(overlap[:, -len(entries) :]).lerp(original, lambda_value)
     return like(query, distance)

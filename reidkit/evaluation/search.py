@@ -33,13 +33,11 @@ class Search:
     def score(self, features_of: Callable[[Sequence[Record]], Tensor], reranked: bool = False) -> dict[str, Any]:
         """The entry of results.json: each metric is computed per trial, then averaged."""
         query, trials = features_of(self.queries), []
+        query_tags = _tags("query", self.queries)
         for gallery in self.galleries:
             pair = {"query": query, "gallery": features_of(gallery)}
             inputs: dict[str, Any] = {"distance": rerank(pair["query"], pair["gallery"])} if reranked else pair
-            for role, records in (("query", self.queries), ("gallery", gallery)):
-                inputs[f"{role}_ids"] = [record.identity for record in records]
-                inputs[f"{role}_cameras"] = [record.camera for record in records]
-            trials.append(evaluate(**inputs, protocol=self.protocol))
+            trials.append(evaluate(**inputs, **query_tags, **_tags("gallery", gallery), protocol=self.protocol))
         cmc, rules = np.mean([trial.cmc for trial in trials], axis=0), PROTOCOLS[self.protocol]
         return {
             "mode": self.mode,
@@ -57,6 +55,11 @@ class Search:
             "gallery_size": len(self.galleries[0]),
             "cmc": cmc.tolist(),
         }
+
+
+def _tags(role: str, records: Sequence[Record]) -> dict[str, Any]:
+    ids, cameras = np.array([(record.identity, record.camera) for record in records]).T
+    return {f"{role}_ids": ids, f"{role}_cameras": cameras}
 
 
 class Evaluator(Protocol):

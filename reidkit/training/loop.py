@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from reidkit.allocator import reusing_memory
 from reidkit.errors import UsageError
 from reidkit.progress import progress
 from reidkit.runtime import Runtime
@@ -76,7 +77,8 @@ class Loop:
                     images = (epochs - epoch) * steps * sum(draw.indices.shape[1] for draw in first.values())
                     step = Step(method, optimizer, compiled=self._compiles(images))
                     run = self.replayable(step)
-                means = _run_epoch(chain([first], rounds), step, run, advance, f"stage '{stage}', epoch {epoch}")
+                with reusing_memory(self.runtime.device):
+                    means = _run_epoch(chain([first], rounds), step, run, advance, f"stage '{stage}', epoch {epoch}")
                 if not torch.stack([value.isfinite().all() for value in method.parameters()]).all():
                     raise _diverged("A weight", f"the end of stage '{stage}', epoch {epoch}")
                 entry = {"epoch": epoch, "lr": adam.rate(epoch), **means, **self.observer.inspect(method, epoch)}
