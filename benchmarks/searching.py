@@ -14,7 +14,7 @@ from benchmarks.harness import Bench, Case
 from reidkit.search import Index
 
 WIDTH, IMAGES_EACH, QUERIES, BLOCK = 2048, 50, 200, 50_000
-GALLERIES = {"small": (10_000, 5.6), "sysu": (100_000, 4.4), "large": (1_000_000, 3.75)}
+GALLERIES = {"small": (10_000, 4.65), "sysu": (100_000, 4.1), "large": (1_000_000, 3.75)}
 """Rows, and the noise on each coordinate of a centre's unit-variance ones, at which exact Rank-1 is near 70%."""
 
 

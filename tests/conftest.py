@@ -8,7 +8,7 @@ from reidkit import runs
 from reidkit.cli import main
 from reidkit.data.toy import write_toy
 from reidkit.registry import Registry
-from support import OWN, QUICK, TinyBackbone
+from support import OWN, QUICK, TinyBackbone, write_regdb
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,6 +80,11 @@ def crops(toy_root, tmp_path):
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, folder / f"{source.parent.name}_{camera}_{source.name}")
     return tmp_path / "crops"
+
+
+@pytest.fixture
+def regdb(tmp_path, toy_root):
+    return write_regdb(tmp_path / "RegDB", toy_root)
 
 
 @pytest.fixture

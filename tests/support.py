@@ -162,6 +162,10 @@ def log(run, stage=None):
     return [entry for entry in entries if stage in (None, entry["stage"])]
 
 
+def timeless(run):
+    return [{key: value for key, value in entry.items() if key != "seconds"} for entry in log(run)]
+
+
 def write_regdb(root, toy_root):
     """The tiny toy set in RegDB's layout. Trial 2 tests on people whom trial 1 trains on."""
     (root / "idx").mkdir(parents=True)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from reidkit import UsageError
 from reidkit.data import ImageSet, Preprocessing, decoding
+from reidkit.data.layout import read_path_list
 from reidkit.data.regdb import RegDB
 from reidkit.data.sysu import SysuMM01
 from reidkit.data.toy import Toy, tree, write_toy
@@ -155,3 +156,13 @@ def test_toy_never_writes_among_other_files(toy_root, tmp_path):
         write_toy(tmp_path, "tiny")
     with pytest.raises(UsageError, match="scale=tiny seed=0"):
         write_toy(toy_root, "small")
+
+
+@pytest.mark.parametrize("form", ["{},{}", "{};{};;", "{}\t{}", '"{}","{}"', '"{} {}"'])
+def test_an_index_list_from_a_spreadsheet_reads_the_same(tmp_path, form):
+    entries = [("人 1/a, b.bmp", 7), ("2.bmp", 0)]
+    (tmp_path / "人 1").mkdir()
+    for name, _ in entries:
+        (tmp_path / name).touch()
+    (tmp_path / "list.txt").write_text("\n,,\n".join(form.format(*entry) for entry in entries), encoding="utf-8")
+    assert read_path_list(tmp_path / "list.txt", tmp_path) == entries

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+import unicodedata
 
 import pytest
 from PIL import Image
@@ -10,6 +11,7 @@ from reidkit import UsageError
 from reidkit.config import load_experiment
 from reidkit.data import UNKNOWN, Dataset, Record, find_images
 from reidkit.data.folder import Folder
+from reidkit.labeling import FileLabeler
 from reidkit.labeling.table import read_labels
 from support import OWN, QUICK, log, results, same_weights, write_manifest
 
@@ -94,6 +96,18 @@ def test_a_wrong_manifest_names_the_cause(crops, old, new, message):
     path.write_text(path.read_text().replace(old, new, 1))
     with pytest.raises(UsageError, match=message):
         Folder(crops).read()
+
+
+def test_accents_may_be_stored_apart_from_their_letters(crops):
+    (crops / "visible/cam1").rename(crops / "visible/cafe\N{COMBINING ACUTE ACCENT}")
+    path = write_manifest(crops)
+    clean = Folder(crops).read()
+    text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8"))
+    path.write_text(text, encoding="utf-8")
+    assert Folder(crops).read() == clean
+    rows = [row for row in text.replace("identity", "label").split() if not row.endswith("test")]
+    (crops / "labels.csv").write_text("\n".join(rows), encoding="utf-8")
+    assert len(FileLabeler(crops / "labels.csv").read(clean, "visible").unique()) == 8
 
 
 def test_images_that_a_manifest_leaves_out_are_counted(crops, caplog):

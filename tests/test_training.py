@@ -26,19 +26,10 @@ from support import (
     restricted,
     results,
     same_weights,
-    write_regdb,
+    timeless,
 )
 
 REGDB = "projects/otla/regdb.yaml"
-
-
-@pytest.fixture
-def regdb(tmp_path, toy_root):
-    return write_regdb(tmp_path / "RegDB", toy_root)
-
-
-def timeless(run):
-    return [{key: value for key, value in entry.items() if key != "seconds"} for entry in log(run)]
 
 
 def test_the_sysu_recipe_writes_a_whole_run_that_its_config_repeats(train, toy_root, registry, tmp_path):

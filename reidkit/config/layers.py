@@ -1,5 +1,6 @@
 """Config files and overrides as a list of layers, in which the later ones win."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -41,7 +42,7 @@ class TextLoader(yaml.BaseLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
+            if not isinstance(key, yaml.ScalarNode) or key.value in NULLS:
                 raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is repeated", problem_mark=key.start_mark)
@@ -72,9 +73,14 @@ def parse(text: str, source: str) -> Any:
     return tree
 
 
+def at_home(path: str | Path) -> Path:
+    """With ~ expanded. Unlike pathlib's, this leaves alone a name such as ~old that is no user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def locate(name: str | Path, folder: Path = Path()) -> Path:
     """A config on disk, or else among the packaged recipes."""
-    for path in (folder / Path(name).expanduser(), RECIPES / name):
+    for path in (folder / at_home(name), RECIPES / name):
         if path.is_file():
             return path.resolve()
     recipes = (path.relative_to(RECIPES).as_posix() for path in (RECIPES / "projects").glob("*/*.yaml"))

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 import pydantic
 import yaml
 
-from reidkit.config.layers import parse
+from reidkit.config.layers import at_home, parse
 from reidkit.errors import UsageError, suggest
 
 _CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True)
@@ -32,7 +32,7 @@ def coerce(annotation: Any, value: Any) -> Any:
             continue
         if isinstance(result, float) and math.isnan(result):
             raise ValueError("it must be a number, not NaN")
-        return result.expanduser().absolute() if isinstance(result, Path) else result
+        return at_home(result).absolute() if isinstance(result, Path) else result
     if get_origin(annotation) is Literal:
         raise ValueError(suggest(str(value), map(str, get_args(annotation))).rstrip("."))
     # The most telling complaint is the first that is not merely "this is no list".

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from reidkit.data.records import Modality, Record
 from reidkit.errors import UsageError
 from reidkit.files import read_text
 
+PADDING = ' \t\N{NO-BREAK SPACE},;"'
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
@@ -50,11 +52,16 @@ def clean_path(text: str) -> str:
     return posixpath.normpath(text.strip().replace("\\", "/"))
 
 
+def spellings(path: str) -> list[str]:
+    """macOS stores an accent apart from its letter, and other systems with it, so a list may have either."""
+    return [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
+
+
 def read_id_list(path: Path) -> list[int]:
     """The identities of a comma-separated list, in ascending order."""
-    fields = re.findall(r"[^\s,;]+", read_text(path))
+    fields = re.findall(r'[^\s,;"]+', read_text(path))
     for text in fields:
-        if not text.isdecimal():
+        if not re.fullmatch(r"\d{1,18}", text):
             raise UsageError(f"{path} must list identity numbers, but it holds '{text:.40}'.")
     return sorted({int(text) for text in fields})
 
@@ -63,17 +70,18 @@ def read_path_list(path: Path, root: Path) -> list[tuple[str, int]]:
     """The `<relative path> <label>` lines of a list, in file order."""
     entries: dict[str, int] = {}
     for number, line in enumerate(read_text(path).splitlines(), start=1):
-        if not line.strip():
+        # A spreadsheet adds its own separator, quotes and empty cells.
+        if not (text := line.strip(PADDING)):
             continue
-        match = re.fullmatch(r"(.+?)\s+(\d+)", line.strip())
-        if not match:
+        name = text.rstrip("0123456789")
+        if not (0 < len(text) - len(name) <= 18 and name and name[-1] in PADDING):
             raise UsageError(f"{path}, line {number}: expected '<path> <label>', found '{line:.80}'.")
-        image = clean_path(match[1])
+        image = clean_path(name.rstrip(PADDING))
         if not (root / image).is_file():
             raise UsageError(f"{path}, line {number}: the image {root / image} does not exist.")
         if image in entries:
             raise UsageError(f"{path}, line {number}: {image} is listed twice.")
-        entries[image] = int(match[2])
+        entries[image] = int(text[len(name) :])
     return list(entries.items())
 
 

@@ -2,11 +2,12 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from reidkit.data.layout import clean_path
+from reidkit.data.layout import clean_path, spellings
 from reidkit.data.records import MODALITIES, UNKNOWN, Dataset, Modality, Record
 from reidkit.data.sheets import read_rows
 from reidkit.errors import UsageError, suggest
@@ -35,9 +36,9 @@ def read_manifest(path: Path, root: Path) -> list[Row]:
     for where, cells in read_rows(path, ("path", "modality"), ("camera", "identity", "split")):
         if not cells["path"]:
             raise UsageError(f"{where}: the row has no path.")
-        image = root / clean_path(cells["path"])
-        if not os.path.isfile(image):  # noqa: PTH113 - unlike Path's, it takes any text
-            raise UsageError(f"{where}: the image {image} does not exist. Paths start from data.root.")
+        places = [root / name for name in spellings(clean_path(cells["path"]))]
+        if (image := next(filter(os.path.isfile, places), None)) is None:
+            raise UsageError(f"{where}: the image {places[0]} does not exist. Paths start from data.root.")
         row = Row(
             Path(os.path.relpath(image, root)).as_posix(),
             _choice(cells["modality"], MODALITY_WORDS, f"{where}: the modality"),
@@ -87,7 +88,7 @@ def _name(text: str, what: str) -> str | None:
     """The same name however a spreadsheet has spelt it: 007, 7 and 7.0 are one, and so are Ann and ann."""
     if re.fullmatch(r"\d[.,]\d+E\+\d+", text, re.IGNORECASE):
         raise UsageError(f"{what} '{text}' is a number that a spreadsheet has rounded. Format its column as text.")
-    name = " ".join(text.replace("\N{MINUS SIGN}", "-").casefold().split())
+    name = " ".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").casefold().split())
     if number := re.fullmatch(r"(-?)0*(\d+?)([.,]00?)?", name):
         name = number[1] + number[2]
     return None if name in NOT_KNOWN else name

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from reidkit.data import UNKNOWN, Dataset, Modality
+from reidkit.data.layout import spellings
 from reidkit.errors import UsageError
 from reidkit.labeling.table import read_labels
 
@@ -38,9 +39,13 @@ class FileLabeler(GivenLabeler):
     path: Path
 
     def read(self, dataset: Dataset, modality: Modality) -> Tensor:
-        labels = read_labels(self.path)
+        known = {record.path for record in dataset.train}
+        labels = {
+            next(filter(known.__contains__, spellings(path)), path): label
+            for path, label in read_labels(self.path).items()
+        }
         wanted = [record.path for record in dataset.training(modality)]
-        self._refuse(sorted(labels.keys() - {record.path for record in dataset.train}), "are not training images")
+        self._refuse(sorted(labels.keys() - known), "are not training images")
         self._refuse([path for path in wanted if path not in labels], "of the training set have no row")
         return torch.tensor([labels[path] for path in wanted])
 

@@ -31,6 +31,7 @@ FREE_ON_RESUME = (
     "evaluation.",
 )
 """Keys that do not change what the finished epochs mean. The checkpoints guard the data itself."""
+RESULT_KEYS = ("results", "untrained", "labels", "setting", "data", "seed", "training_seconds", "plugins", "versions")
 
 
 class RunFolder:
@@ -117,7 +118,10 @@ class RunFolder:
         return self.results.exists() and self._stored_config() == _plain(config)
 
     def read_results(self) -> dict[str, Any]:
-        return read_json(self.results)
+        results = read_json(self.results)
+        if missing := [key for key in RESULT_KEYS if key not in results]:
+            raise UsageError(f"{self.results} lacks '{missing[0]}'. Delete it, and --resume writes it again.")
+        return results
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return [parse_stored(line, self.metrics) for line in read_text(self.metrics).splitlines() if line.strip()]

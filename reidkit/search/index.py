@@ -134,7 +134,7 @@ class Index:
         _check_limits(top, threshold)
         (about, stored, searcher), queries = self._current(), self._fitting(vectors)
         wanted, answers = max(top, RERANKED) if rerank else top, []
-        k = min(about.rows, wanted + about.rows - about.images)
+        k = min(about.rows, wanted + max(0, about.rows - about.images))
         for block in row_blocks(len(queries), 16 * k):
             scores, rows = searcher(queries[block], k)
             entries = self._store.at_rows(rows.unique().tolist())
@@ -150,7 +150,7 @@ class Index:
 
     def _current(self) -> tuple[About, np.ndarray, ExactSearch | FaissSearch]:
         about = self._store.about()
-        if about.images == 0:
+        if not (about.images and about.rows):
             raise UsageError(f"{self._store.folder} holds no images yet.")
         if self._searcher is None or self._searcher[0] != about:
             self._searcher, vectors, device = None, self._store.vectors(about), self._runtime.device

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from reidkit.errors import UsageError
 from reidkit.files import FORMAT, check_format, held, replacing
 from reidkit.inference import MODEL_FILE
+from reidkit.options import Count, Natural
 
 CATALOGUE = "index.sqlite"
 SCHEMA = """
@@ -25,11 +27,14 @@ class About(NamedTuple):
     format: int
     model: str
     """The digest of the model file."""
-    width: int
+    width: Count
     backend: str
-    rows: int
+    rows: Natural
     """Of the vector file. An image that changed has left a row that nothing refers to."""
-    images: int
+    images: Natural
+
+
+ABOUT = TypeAdapter(About)
 
 
 class Entry(NamedTuple):
@@ -60,8 +65,9 @@ class Store:
 
     def about(self) -> About:
         with self._database() as database:
-            check_format(database.execute("SELECT format FROM about").fetchone()[0], self.catalogue)
-            return About(*database.execute("SELECT * FROM about").fetchone())
+            found = database.execute("SELECT * FROM about").fetchone()
+            check_format(found[0], self.catalogue)
+            return ABOUT.validate_python(found)
 
     def vectors(self, about: About) -> np.ndarray:
         self._check_length(about)
@@ -111,5 +117,7 @@ class Store:
         try:
             with closing(sqlite3.connect(self.catalogue, timeout=60)) as database, database:
                 yield database
-        except sqlite3.Error as error:
+        except UsageError:
+            raise
+        except (sqlite3.Error, ValueError, TypeError) as error:
             raise UsageError(f"{self.catalogue} cannot be used: {error}.") from None
