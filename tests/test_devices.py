@@ -57,6 +57,8 @@ class SecondDevice(TorchFunctionMode):
     def attribute(self, name, tensor, value):
         if name == "device":
             return AWAY if is_away(tensor) else value
+        if name == "is_cpu":
+            return not is_away(tensor)
         return placed(value, is_away(tensor))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,37 +51,63 @@ class Dynamics:
         self, labels: Tensor, parts: Tensor, batch: "Windows", fewest: int, shape: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """Split the group of each batch row in turn. Each of the `parts` moves as a whole."""
-        labels, fresh, settled = labels.clone(), int(labels.max()) + 1, set()
-        for row in batch.rows.tolist():
-            if (label := int(labels[row])) in settled:
-                continue
-            members = (labels == label).nonzero()[:, 0]
-            groups = None
-            if len(members) > self.split_above:
-                nodes, means = _means(batch.bank[members], parts[members])
-                groups = self.split(means @ means.T, shape) if len(means) >= fewest else None
-            if groups is None:
-                settled.add(label)
-            else:
-                labels[members] = fresh + groups[nodes]
-                fresh += self.anchors
+        labels, fresh, waiting = labels.clone(), int(labels.max()) + 1, torch.arange(len(batch.rows))
+        while len(waiting):
+            # Different groups do not affect each other, so each wave takes the first waiting row of every group.
+            current = labels[batch.rows[waiting]].cpu().numpy()
+            names, firsts, groups = map(torch.from_numpy, np.unique(current, return_index=True, return_inverse=True))
+            names = names.to(labels.device)
+            members = torch.isin(labels, names).nonzero()[:, 0]
+            owners = torch.searchsorted(names, labels[members])
+            anchors = self._anchors_of(batch.bank[members], owners, parts[members], fewest, shape)
+            moved, turns = anchors >= 0, waiting[firsts].to(labels.device)
+            labels[members[moved]] = (fresh + self.anchors * turns[owners] + anchors)[moved]
+            # A group that did not split would not for its later rows either.
+            again = torch.isin(groups, owners[moved].unique().cpu()).index_fill_(0, firsts, False)
+            waiting = waiting[again]
         return labels
 
-    def split(self, similarity: Tensor, shape: Callable[[Tensor], Tensor]) -> Tensor | None:
-        """Each node's anchor among the density peaks, or None if there is only one peak."""
-        density = similarity.sum(dim=1)
-        to_denser = similarity.where(density > density[:, None], -torch.inf).amax(dim=1)
-        values, order = to_denser.sort(descending=True, stable=True)
+    def _anchors_of(
+        self, vectors: Tensor, owners: Tensor, parts: Tensor, fewest: int, shape: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Each vector's anchor within its owner, or -1 where that owner stays whole."""
+        nodes, means = _means(vectors, owners * (parts.max() + 1) + parts)
+        counts = torch.bincount(torch.zeros_like(means[:, 0], dtype=torch.long).index_put_((nodes,), owners))
+        starts, anchors = counts.cumsum(0) - counts, nodes.new_full((len(means),), -1)
+        eligible = (torch.bincount(owners) > self.split_above) & (counts >= fewest)
+        # Groups within a factor of two in size are padded to one, so that a huge group does not inflate the rest.
+        scales = counts.log2().ceil()
+        for scale in scales[eligible].unique().tolist():
+            chosen = (eligible & (scales == scale)).nonzero()[:, 0]
+            places = torch.arange(int(counts[chosen].max()), device=nodes.device)
+            real = places < counts[chosen, None]
+            rows = starts[chosen, None] + places * real
+            padded = means[rows] * real[..., None]
+            anchors[rows[real]] = self.split(padded @ padded.mT, real, shape)[real]
+        return anchors[nodes]
+
+    def split(self, similarity: Tensor, real: Tensor, shape: Callable[[Tensor], Tensor]) -> Tensor:
+        """For a batch of graphs, each node's anchor among the density peaks, or -1 where there is only one peak."""
+        pairs = real[:, :, None] & real[:, None]
+        density = similarity.sum(dim=2).masked_fill(~real, -torch.inf)
+        to_denser = similarity.where(pairs & (density[:, None] > density[:, :, None]), -torch.inf).amax(dim=2)
         low, high = self.anchor_similarity
-        anchors = [int(density.argmax()), *order[(values > low) & (values < high)].tolist()][: self.anchors]
-        if len(anchors) < 2:
-            return None
-        mask = mutual(similarity, self.group_neighbours)
-        if self.split_affinity == "released":
-            affinity = torch.exp(2 * mask * shape(similarity) - 2)
-        else:
-            affinity = mask * torch.exp(2 * similarity - 2)
-        return propagate(affinity.fill_diagonal_(0), anchors).argmax(dim=1)
+        standing = to_denser.where((to_denser > low) & (to_denser < high), -torch.inf)
+        values, peaks = standing.scatter(1, density.argmax(1, keepdim=True), torch.inf).sort(
+            descending=True, stable=True
+        )
+        peaks, is_peak = peaks[:, : self.anchors], values[:, : self.anchors] > -torch.inf
+        anchors, splits = torch.full_like(density, -1, dtype=torch.long), is_peak.sum(dim=1) > 1
+        if splits.any():
+            similarity, pairs = similarity[splits], pairs[splits]
+            mask = mutual(similarity.where(pairs, -torch.inf), self.group_neighbours)
+            if self.split_affinity == "released":
+                affinity = pairs * torch.exp(2 * mask * shape(similarity) - 2)
+            else:
+                affinity = pairs * mask * torch.exp(2 * similarity - 2)
+            affinity.diagonal(dim1=1, dim2=2).zero_()
+            anchors[splits] = propagate(affinity, peaks[splits]).where(is_peak[splits, None], -torch.inf).argmax(dim=2)
+        return anchors
 
     def _merge(self, labels: Tensor, batch: "Windows", eligible: Tensor) -> Tensor:
         """Every batch row proposes labels from its window, all from the same state."""
@@ -94,7 +121,7 @@ class Dynamics:
         affinity.diagonal(dim1=1, dim2=2).fill_(1)
         # A position whose label came earlier is no node, so it is cut off from the graph.
         affinity *= batch.edges(self.group_neighbours) & ~repeats[:, :, None] & ~repeats[:, None, :]
-        proposed = eligible & (propagate(affinity, [0])[..., 0] > self.least_flow)
+        proposed = eligible & (propagate(affinity)[..., 0] > self.least_flow)
         proposed[:, 0] = True
         proposed &= (proposed & (seen == labels[batch.best_rows, None])).any(dim=1, keepdim=True)
         return _fuse(labels, batch.rows[:, None].expand_as(seen)[proposed], batch.members[proposed])
@@ -117,7 +144,7 @@ class Windows:
     def best(self) -> tuple[Tensor, Tensor]:
         """The position that propagation reaches most, and how much. It is 0, the row itself, if none is reached."""
         affinity = torch.exp(2 * self.similarity - 2) * self.edges(self.options.attach_neighbours)
-        flows = propagate(affinity, [0])[..., 0]
+        flows = propagate(affinity)[..., 0]
         flows[:, 0] = 0
         flow, position = flows.max(dim=1)
         return position, flow

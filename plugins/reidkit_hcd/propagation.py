@@ -11,11 +11,15 @@ def mutual(similarity: Tensor, k: int) -> Tensor:
     return chosen & chosen.mT
 
 
-def propagate(affinity: Tensor, seeds: list[int]) -> Tensor:
-    """The seeds' columns of (I - 0.99 Z)^-1, where Z is the normalised affinity without its diagonal."""
+def propagate(affinity: Tensor, seeds: Tensor | None = None) -> Tensor:
+    """The seeds' columns of (I - 0.99 Z)^-1, where Z is the normalised affinity without its diagonal.
+
+    By default, the only seed is the first node.
+    """
     affinity = affinity.double()
     scale = (affinity.sum(dim=-1) + 1e-16).rsqrt()
     system = -0.99 * scale[..., None] * affinity * scale[..., None, :]
     system.diagonal(dim1=-2, dim2=-1).fill_(1)
-    sources = torch.eye(system.shape[-1], dtype=system.dtype, device=system.device)[:, seeds]
-    return torch.linalg.solve(system, sources.expand(*system.shape[:-1], len(seeds)))
+    nodes = torch.arange(system.shape[-1], device=system.device)[:, None]
+    sources = (nodes == (0 if seeds is None else seeds[..., None, :])).to(system.dtype)
+    return torch.linalg.solve(system, sources.expand(*system.shape[:-1], -1))

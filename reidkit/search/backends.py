@@ -66,6 +66,9 @@ class FaissSearch:
         length, points = min(len(self.vectors), max(SHORTLIST, 10 * k)), queries.cpu().numpy()
         if self.on_gpu and k > GPU_MOST:
             return ExactSearch(self.vectors)(queries, k)
+        if not self.on_gpu:
+            # Scanner 15 shares the cells of one query among the threads, and 13 shares out the queries.
+            self.index.nprobe, self.index.implem = self.index.nlist, 15 if len(points) < 4 else 13
         scores, rows = [], []
         for block in row_blocks(len(points), 16 * length):
             shortlists = self.index.search(points[block], min(length, GPU_MOST) if self.on_gpu else length)[1]
@@ -88,7 +91,7 @@ class FaissSearch:
             width, f"IVF8,PQ{width if width % 2 else width // 2}x4fs", self.faiss.METRIC_INNER_PRODUCT
         )
         index.train(np.ascontiguousarray(self.vectors[:: max(1, count // TRAINING_ROWS)]))
-        return self._scanning_all(index)
+        return index
 
     def _read(self, path: Path) -> Any:
         try:
@@ -98,11 +101,6 @@ class FaissSearch:
             index = None
         if index is None or index.d != self.vectors.shape[1] or index.ntotal > len(self.vectors):
             raise UsageError(f"{path} is damaged. Delete it, and index any image again to rebuild it.")
-        return self._scanning_all(index)
-
-    def _scanning_all(self, index: Any) -> Any:
-        # Implementation 15 shares the cells of a single query among the threads.
-        index.nprobe, index.implem = index.nlist, 15
         return index
 
     def _half_precision(self, device: torch.device) -> Any:
