@@ -7,6 +7,7 @@ import pytest
 
 import reidkit
 from reidkit.labeling.table import read_labels
+from reidkit.search import Index
 from support import PAIRS, REPOSITORY, assert_near, log, results, weights
 
 
@@ -36,3 +37,11 @@ def test_format_1_results_and_tables_are_drawn(cli, stored):
     cli("report", "spcl-otla")
     assert "Retrievals" in (stored / "spcl-otla/report.html").read_text(encoding="utf-8")
     assert "quality_and_accuracy.png" in cli("figures", "table").out
+
+
+def test_a_format_1_index_is_searched_and_grows(cli, stored):
+    shutil.unpack_archive(REPOSITORY / "tests/stored/index-format-1.zip", stored)
+    index, image = Index("index", "dbscan-asm", precision="fp32"), sorted(stored.glob("people/cam3/0009/*"))[0]
+    assert len(index) == 4001 and index.search(image, modality="infrared")[0]["matches"][0]["path"] == "known"
+    assert index.add("people/cam1", modality="visible") == 20
+    assert index.search("people/cam1/0002", modality="visible", top=1)[0]["matches"][0]["score"] > 0.9999
