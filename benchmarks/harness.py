@@ -1,5 +1,6 @@
 """Running each contender in a process of its own, so that its peak memory is its own."""
 
+import logging
 import multiprocessing
 import resource
 import statistics
@@ -80,6 +81,7 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def measure(contender: Contender, bench: Bench) -> Measure:
     torch.manual_seed(0)
+    logging.disable(logging.WARNING)
     try:
         with bench.runtime.borrowed():
             outcome = contender(bench)

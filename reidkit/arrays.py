@@ -79,7 +79,7 @@ def query_and_gallery(query: Array, gallery: Array) -> tuple[Tensor, Tensor]:
 def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
     """`rows @ columns.T`, in their own precision even under autocast."""
     with torch.autocast(rows.device.type, enabled=False):
-        large = min(*rows.shape, len(columns)) >= 256
+        large = min(len(rows), len(columns)) >= 256 and rows.shape[1] >= 64
         if large and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
             # On AMD processors, oneDNN multiplies nearly twice as fast as the MKL behind `@`.
             return F.linear(rows.to_mkldnn(), columns.to_mkldnn()).to_dense()

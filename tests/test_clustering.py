@@ -105,3 +105,16 @@ def test_numpy_in_gives_numpy_out_and_lengths_do_not_matter():
 def test_bad_input_names_its_cause(features, options, message):
     with pytest.raises(UsageError, match=message):
         cluster(features, **options)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("k", "among"), [(1, slice(None)), (7, slice(None)), (90, slice(None)), (7, slice(50, 300))])
+def test_tiled_neighbours_are_a_stable_sort(monkeypatch, device, tied, k, among):
+    monkeypatch.setattr(arrays, "BLOCK_ELEMENTS", 4 * 64**2)
+    features = (torch.randint(2, (340, 16)) / 2 - 0.25 if tied else blobs(340, 9)).double()
+    similarity = (features @ features.T).fill_diagonal_(torch.inf)[:, among]
+    found = nearest_neighbours(features.to(device), k, among)
+    assert found.indices.cpu().equal(
+        (among.start or 0) + similarity.argsort(dim=1, descending=True, stable=True)[:, :k]
+    )
+    assert_near(found.farthest, 2 - 2 * similarity.amin(dim=1))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from reidkit.clustering import Backend
-from reidkit.clustering.jaccard import jaccard_distance, overlaps
+from reidkit.clustering.jaccard import close_pairs
 from reidkit.clustering.reciprocal import reciprocal_vectors
 
 ZERO = 1e-6
@@ -18,8 +18,7 @@ def radius_from_share(
     vectors, _ = reciprocal_vectors(features, k1, k2, "classic", neighbours)
     pairs = len(features) * (len(features) - 1) // 2
     most, smallest = max(1, round(share * pairs)), features.new_empty(0)
-    for _, overlap in overlaps(vectors, vectors.size):
-        distances = jaccard_distance(overlap[overlap > 0])
+    for _, _, distances in close_pairs(vectors, vectors.size):
         pairs -= int((distances < ZERO).sum())
         smallest = torch.cat([smallest, distances[distances >= ZERO]])
         smallest = smallest.topk(min(most, len(smallest)), largest=False).values

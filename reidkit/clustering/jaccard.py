@@ -38,25 +38,17 @@ def jaccard_graph(
 
 
 def graph_of(vectors: SparseRows, eps: float) -> Graph:
-    # The bound on the overlap is a hair loose, so that the distance itself decides at the boundary.
-    bound = 2 * (1 - eps) / (2 - eps) * (1 - 1e-5)
     pieces = []
-    for block, overlap in overlaps(vectors, vectors.size):
-        first, second = (overlap >= bound).nonzero(as_tuple=True)
-        distances = jaccard_distance(overlap[first, second])
-        close = distances <= eps
-        pieces.append((first[close] + block.start, second[close] + block.start, distances[close]))
+    for first, second, distances in close_pairs(vectors, vectors.size):
+        kept = (distances <= eps).nonzero()[:, 0]
+        pieces.append((first[kept], second[kept], distances[kept]))
     return Graph(vectors.size, eps, *(torch.cat(piece) for piece in zip(*pieces, strict=True)))
 
 
-def jaccard_distance(overlap: Tensor) -> Tensor:
-    return (1 - overlap / (2 - overlap)).clamp(min=0)
+def close_pairs(vectors: SparseRows, stop: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Block by block, the pairs `first < second` that share a column, and their distances. All others are at 1.
 
-
-def overlaps(vectors: SparseRows, stop: int) -> Iterator[tuple[slice, Tensor]]:
-    """For blocks of the rows before `stop`: the sum of minima with each later row.
-
-    Column c of a block is row `block.start + c`. Entries on and below the diagonal are 0.
+    Only rows before `stop` come first in a pair.
     """
     columns, order = vectors.columns.sort(stable=True)
     column_rows, column_values = vectors.rows[order], vectors.values[order]
@@ -67,15 +59,23 @@ def overlaps(vectors: SparseRows, stop: int) -> Iterator[tuple[slice, Tensor]]:
     work_before = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])[offsets].cpu()
     entry_before = offsets.tolist()
 
-    row, budget = 0, block_elements(order.device)
+    # A dense table adds up each block's overlaps. Only its touched cells are read and cleared, or time would be N x N.
+    size, budget = vectors.size, block_elements(order.device) // 4
+    height = max(1, min(stop, block_elements() // size))
+    totals, claims = vectors.values.new_zeros(height * size), order.new_empty(height * size)
+    row = 0
     while row < stop:
-        width = vectors.size - row
-        affordable = int(torch.searchsorted(work_before, work_before[row] + budget // 4)) - 1
-        end = max(row + 1, min(stop, affordable, row + budget // width))
+        affordable = int(torch.searchsorted(work_before, work_before[row] + budget)) - 1
+        end = max(row + 1, min(stop, affordable, row + height))
         own = slice(entry_before[row], entry_before[end])
         owners, partners = expand_ranges(starts[own], lengths[own])
-        cells = ((vectors.rows[own] - row) * width - row).index_select(0, owners)
-        cells += column_rows.index_select(0, partners)
+        cells = ((vectors.rows[own] - row) * size).index_select(0, owners) + column_rows.index_select(0, partners)
         shared = torch.minimum(vectors.values[own].index_select(0, owners), column_values.index_select(0, partners))
-        yield slice(row, end), shared.new_zeros((end - row) * width).scatter_add_(0, cells, shared).view(-1, width)
+        totals.scatter_add_(0, cells, shared)
+        # Of the entries in one cell, exactly one finds its own number there.
+        numbers = torch.arange(len(cells), device=cells.device)
+        cells = cells[claims.scatter_(0, cells, numbers).index_select(0, cells) == numbers]
+        overlap = totals.index_select(0, cells)
+        totals.index_fill_(0, cells, 0)
+        yield row + cells // size, cells % size, (1 - overlap / (2 - overlap)).clamp(min=0)
         row = end

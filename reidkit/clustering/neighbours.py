@@ -12,6 +12,7 @@ from reidkit.errors import UsageError, suggest
 from reidkit.team import current_team
 
 Backend = Literal["exact", "faiss"]
+RUN = 16
 
 
 class Neighbours(NamedTuple):
@@ -56,7 +57,7 @@ def _exact(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tenso
         own = slice(row - rows.start, row - rows.start + len(tile))
         least[own] = least[own].minimum(tile.amin(dim=1))
         tile.diagonal(row - column).fill_(torch.inf)
-        chosen = stable_topk(tile, k)
+        chosen = _contenders(tile, best[own, -1:], k)
         values, order = torch.cat([best[own], tile.gather(1, chosen)], dim=1).sort(dim=1, descending=True, stable=True)
         best[own], indices[own] = values[:, :k], torch.cat([indices[own], column + chosen], 1).gather(1, order[:, :k])
 
@@ -67,8 +68,27 @@ def _exact(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tenso
             tile = dot_products(features[row : rows.stop][:side], features[column : columns.stop][:side])
             offer(tile, row, column)
             if mirrored and column > row:
-                offer(tile.T.contiguous(), column, row)
+                offer(tile.T, column, row)
     return indices, best, least
+
+
+def _contenders(tile: Tensor, worst: Tensor, k: int) -> Tensor:
+    """Each row's best columns, at least as far down as those that beat its `worst`.
+
+    Few do once a row has seen some tiles, and a maximum over runs of columns finds them far faster than topk.
+    """
+    if tile.shape[1] % RUN:
+        return stable_topk(tile, k)
+    # Reduced in the order of memory, also when the tile is a transposed one.
+    peaks = tile.unflatten(1, (-1, RUN)).amax(2) if tile.is_contiguous() else tile.T.unflatten(0, (-1, RUN)).amax(1).T
+    runs = stable_topk(peaks, _most_above(peaks, worst, k)).sort(dim=1).values
+    columns = (RUN * runs[:, :, None] + torch.arange(RUN, device=tile.device)).flatten(1)
+    values = tile.gather(1, columns)
+    return columns.gather(1, stable_topk(values, _most_above(values, worst, k)))
+
+
+def _most_above(values: Tensor, worst: Tensor, k: int) -> int:
+    return max(1, min(k, int((values > worst).sum(dim=1).max())))
 
 
 def _approximate(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:

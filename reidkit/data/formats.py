@@ -38,7 +38,7 @@ def _open(path: Path) -> Image.Image:
         deep = file.mode.startswith("RGB") and any(";16" in str(tile.args) for tile in file.tile)
         ImageOps.exif_transpose(file, in_place=True)
         if not deep or file.format not in ("PNG", "TIFF"):
-            return file.copy()
+            return file
         image = _stretch(256 * np.asarray(file, dtype=np.float32)[..., :3] + _low_bytes(path)[..., :3])
         if file.mode == "RGBA":
             image.putalpha(file.getchannel("A"))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from reidkit.arrays import Array, dot_products, like, query_and_gallery, row_blocks
-from reidkit.clustering.jaccard import jaccard_distance, overlaps
+from reidkit.clustering.jaccard import close_pairs
 from reidkit.clustering.neighbours import squared_distance
 from reidkit.clustering.reciprocal import reciprocal_vectors
 from reidkit.errors import UsageError
@@ -19,8 +19,9 @@ def rerank(query: Array, gallery: Array, *, k1: int = 20, k2: int = 6, lambda_va
     vectors, scale = reciprocal_vectors(torch.cat([queries, entries]), k1, k2, "classic")
     distance = queries.new_empty(len(queries), len(entries))
     for columns in row_blocks(len(entries), max(len(queries), entries.shape[1])):
-        distance[:, columns] = dot_products(queries, entries[columns])
-    for block, overlap in overlaps(vectors, len(queries)):
-        original = squared_distance(distance[block]) / scale[block, None]
-        distance[block] = jaccard_distance(overlap[:, -len(entries) :]).lerp(original, lambda_value)
+        original = squared_distance(dot_products(queries, entries[columns])).div_(scale[: len(queries), None])
+        distance[:, columns] = original.mul_(lambda_value).add_(1 - lambda_value)
+    for first, second, jaccard in close_pairs(vectors, len(queries)):
+        kept = second >= len(queries)
+        distance[first[kept], second[kept] - len(queries)] -= (1 - lambda_value) * (1 - jaccard[kept])
     return like(query, distance)

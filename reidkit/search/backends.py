@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reidkit.arrays import row_blocks, stable_topk, viewed
+from reidkit.arrays import dot_products, row_blocks, stable_topk, viewed
 from reidkit.errors import UsageError
 from reidkit.extras import import_faiss
 from reidkit.files import replacing
@@ -36,12 +36,19 @@ class ExactSearch:
     def _search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         best, rows = queries[:, :0], queries[:, :0].long()
         for block in row_blocks(len(self.vectors), max(len(queries), self.vectors.shape[1] // 8)):
-            scores = (self.vectors[block].to(self.device) @ queries.T).T.contiguous()
+            scores = _cosines(queries, self.vectors[block].to(self.device))
             chosen = stable_topk(scores, k)
             best, rows = torch.cat([best, scores.gather(1, chosen)], 1), torch.cat([rows, block.start + chosen], 1)
             kept = stable_topk(best, k)
             best, rows = best.gather(1, kept), rows.gather(1, kept)
         return best, rows
+
+
+def _cosines(queries: Tensor, vectors: Tensor) -> Tensor:
+    if queries.is_cpu and len(queries) < 256:
+        # For a few queries memory is the limit, and on AMD processors only NumPy's BLAS reaches it.
+        return torch.from_numpy(queries.numpy() @ vectors.numpy().T)
+    return dot_products(queries, vectors)
 
 
 class FaissSearch:
