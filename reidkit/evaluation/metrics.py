@@ -89,7 +89,8 @@ def evaluate(
     entries = _tags("gallery", gallery_ids, gallery_cameras, width, rows.device)
 
     pieces = []
-    for block in row_blocks(len(rows), width):
+    # The product runs best on many rows at once, and the ranking on few.
+    for block in row_blocks(len(rows), width // 4):
         distances = rows[block] if columns is None else _negative_cosines(rows[block], columns)
         ids, cameras = queries.ids[block, None], queries.cameras[block, None]
         for part in row_blocks(len(distances), 4 * width, rows.device):

@@ -16,7 +16,7 @@ from reidkit.files import replacing
 logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
-QUERY_BLOCK = 1024
+QUERY_BLOCK, MANY_QUERIES = 1024, 256
 SHORTLIST = 400
 TRAINING_ROWS = 4_000
 GPU_MOST = 2048
@@ -35,7 +35,8 @@ class ExactSearch:
 
     def _search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         best, rows = queries[:, :0], queries[:, :0].long()
-        for block in row_blocks(len(self.vectors), max(len(queries), self.vectors.shape[1] // 8)):
+        copied = self.vectors.device != self.device or len(queries) >= MANY_QUERIES
+        for block in row_blocks(len(self.vectors), max(len(queries), self.vectors.shape[1] if copied else 1)):
             scores = _cosines(queries, self.vectors[block].to(self.device))
             chosen = stable_topk(scores, k)
             best, rows = torch.cat([best, scores.gather(1, chosen)], 1), torch.cat([rows, block.start + chosen], 1)
@@ -45,7 +46,7 @@ class ExactSearch:
 
 
 def _cosines(queries: Tensor, vectors: Tensor) -> Tensor:
-    if queries.is_cpu and len(queries) < 256:
+    if queries.is_cpu and len(queries) < MANY_QUERIES:
         # For a few queries memory is the limit, and on AMD processors only NumPy's BLAS reaches it.
         return torch.from_numpy(queries.numpy() @ vectors.numpy().T)
     return dot_products(queries, vectors)
