@@ -40,10 +40,9 @@ def check_dataset(dataset: Dataset) -> Findings:
     for path, found in zip(paths, _inspect_all([dataset.root / path for path in paths]), strict=True):
         if isinstance(found, UsageError):
             unreadable.append(str(found))
-        elif found is None:
-            blank.append(path)
-        else:
-            alike[found].append(path)
+            continue
+        alike[found[0]].append(path)
+        blank += [path] if found[1] else []
     duplicates = [group for group in alike.values() if len(group) > 1]
     leaks = [group for group in duplicates if 0 < len(training.intersection(group)) < len(group)]
     return Findings(dataset.counts(), dict(dataset.expected), unreadable, blank, duplicates, leaks)
@@ -60,7 +59,7 @@ def readable(paths: Sequence[Path]) -> list[Path]:
     return [path for path in paths if not isinstance(found[path], UsageError)]
 
 
-def _inspect_all(paths: Sequence[Path]) -> Iterator[bytes | UsageError | None]:
+def _inspect_all(paths: Sequence[Path]) -> Iterator[tuple[bytes, bool] | UsageError]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool, progress("checking", len(paths)) as advance:
         for start in range(0, len(paths), 256):
             batch = list(pool.map(_inspect, paths[start : start + 256]))
@@ -68,12 +67,10 @@ def _inspect_all(paths: Sequence[Path]) -> Iterator[bytes | UsageError | None]:
             yield from batch
 
 
-def _inspect(path: Path) -> bytes | UsageError | None:
-    """A digest of the pixels, None if they are all alike, or why there are none."""
+def _inspect(path: Path) -> tuple[bytes, bool] | UsageError:
+    """A digest of the pixels and whether they are all alike, or why there are none."""
     try:
         image = read_image(path)
     except UsageError as error:
         return error
-    if image.getcolors(1):
-        return None
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:16]
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:16], bool(image.getcolors(1))
