@@ -108,5 +108,8 @@ def test_the_wheel_holds_the_plugins_and_recipes_and_no_stray_package(tmp_path):
     assert {path.name for path in (tmp_path / "site").iterdir() if not path.suffix} == {"reidkit", *plugins}
 
     code = "import reidkit.config as c\nfor layer in c.read_layers('projects/otla/sysu.yaml'): print(layer.source)"
+    assert all(
+        list((tmp_path / "site/reidkit").glob(each)) for each in ("py.typed", "pages/*/*.html", "scaffold/*/*.jinja")
+    )
     sources = python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}).splitlines()
     assert len(sources) == 3 and all(each.startswith(str(tmp_path / "site" / "reidkit")) for each in sources)

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 import threading
@@ -24,6 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _take_over_process(stack)
         try:
             args.command(args)
+        except BrokenPipeError:
+            # The reader, such as `head`, has what it wanted. Python would complain again as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
         except (UsageError, OSError) as error:
             print(f"reidkit: error: {error}", file=sys.stderr)
             return 2
