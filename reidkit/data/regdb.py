@@ -31,13 +31,14 @@ class RegDB:
             for split in ("train", "test")
             for modality in MODALITIES
         }
-        # A person is a folder. Some lists number each half's labels from 0.
-        people = [
-            {PurePosixPath(record.path).parent for record in lists[f"visible {split}"]} for split in ("train", "test")
-        ]
-        if both := {folder for folder in people[0] & people[1] if folder.name != "Visible"}:
+        # A label alone does not tell, since lists may number each half from 0.
+        trained, tested = (
+            {(PurePosixPath(record.path).parent, record.identity) for record in lists[f"visible {split}"]}
+            for split in ("train", "test")
+        )
+        if both := sorted(folder for folder, _ in trained & tested if folder.name != "Visible"):
             raise UsageError(
-                f"Trial {self.trial} of {root} has {len(both)} people in both training and test: {min(both)}"
+                f"Trial {self.trial} of {root} has {len(both)} people in both training and test: {both[0]}"
             )
         training = number_identities(lists["visible train"] + lists["infrared train"])
         dataset = Dataset(root, training, lists["visible test"], lists["infrared test"], {"trial": self.trial})

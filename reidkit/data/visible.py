@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from reidkit.data.layout import find_root, image_names, name_fields, number_identities, read_path_list
 from reidkit.data.records import Dataset, Record
-from reidkit.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -76,8 +75,6 @@ def _read_folders(folder: Path, name: str, counts: tuple[int, int, int]) -> Data
         paths = [f"{subfolder}/{image}" for image in image_names(root / subfolder)]
         fields = {path: name_fields(path, r"(-?\d+)_c(\d+)", "<id>_c<camera>...") for path in paths}
         lists.append([Record(path, who, camera, "visible") for path, (who, camera) in fields.items() if who != JUNK])
-    if both := {record.identity for record in lists[0]} & {record.identity for record in lists[1]}:
-        raise UsageError(f"{root} has {len(both)} people in both training and test, such as number {min(both)}.")
     return _dataset(root, name, lists, counts, {})
 
 
