@@ -41,7 +41,14 @@ def results_table(results: Mapping[str, Any]) -> str:
     first = results["results"][0]
     facts = [f"{key} {first[key]}" for key in ("protocol", "gallery", "trial", "version") if key in first]
     facts += [key for key in ("reranked", "mirror") if first.get(key)]
-    return f"{table}\n\nPercent, from the last epoch. Data {results['data']['name']}, {', '.join(facts)}."
+    skipped = [
+        f"\nUnder {entry['mode']}, {entry['skipped_queries']:,} queries are not scored, having no match. "
+        f"The protocol excludes {entry['excluded']}."
+        for entry in results["results"]
+        if entry["skipped_queries"]
+    ]
+    caption = f"Percent, from the last epoch. Data {results['data']['name']}, {', '.join(facts)}."
+    return f"{table}\n\n{caption}{''.join(skipped)}"
 
 
 def comparison_table(summary: Mapping[str, Any], style: str = "text") -> str:

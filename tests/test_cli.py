@@ -1,9 +1,12 @@
+import ast
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 
 import pytest
 
@@ -113,3 +116,14 @@ def test_the_wheel_holds_the_plugins_and_recipes_and_no_stray_package(tmp_path):
     )
     sources = python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}).splitlines()
     assert len(sources) == 3 and all(each.startswith(str(tmp_path / "site" / "reidkit")) for each in sources)
+
+
+def test_every_import_is_a_declared_dependency():
+    sources = [path for folder in ("reidkit", "plugins") for path in (REPOSITORY / folder).rglob("*.py")]
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+    names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    names |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    outside = {name.partition(".")[0] for name in names if not name.startswith("reidkit")} - sys.stdlib_module_names
+    project, providers = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"], packages_distributions()
+    declared = {each.partition(">")[0].replace("_", "-") for each in project["dependencies"]}
+    assert len(outside) > 15 and {providers[name][0].lower().replace("_", "-") for name in outside} <= declared

@@ -13,7 +13,7 @@ from reidkit.data import UNKNOWN, Dataset, Record, find_images
 from reidkit.data.folder import Folder
 from reidkit.labeling import FileLabeler
 from reidkit.labeling.table import read_labels
-from support import OWN, QUICK, log, results, same_weights, write_manifest
+from support import CLUSTERING, OWN, QUICK, log, results, same_weights, write_manifest
 
 RECIPE = "projects/custom/folder.yaml"
 
@@ -206,3 +206,20 @@ def test_labels_are_previewed_corrected_and_fed_back(cli, crops, tmp_path):
     assert [results(tmp_path / "second")["labels"][f"{each}/clusters"] for each in ("visible", "infrared")] == [12, 12]
     cli("label", *own, "labeler.name=file", "labeler.path=fixed.csv")
     assert "12 clusters" in (tmp_path / "runs/custom-folder-labels/labels.html").read_text()
+
+
+def test_queries_with_no_match_are_counted_aloud(cli, crops):
+    path = write_manifest(crops)
+    path.write_text(
+        "\n".join(row for row in path.read_text().split() if not row.startswith("visible") or ",0009," not in row)
+    )
+    printed = cli("train", "--config", RECIPE, f"data.root={crops}", *QUICK, *OWN, "train.epochs=0").out
+    assert "Under infrared_to_visible, 2 queries are not scored" in printed and "Under visible" not in printed
+
+
+def test_visible_images_alone_can_train(cli, crops, tmp_path):
+    shutil.rmtree(crops / "infrared")
+    options = ["--config", RECIPE, f"data.root={crops}", *QUICK, "model.backbone=tiny", *CLUSTERING]
+    assert "method.name=none" in cli("train", *options, "model.non_local=0", status=2).err
+    cli("train", *options, "method.name=none", "train.report=true", "--output", "run")
+    assert "Visible: " in (tmp_path / "run/report.html").read_text(encoding="utf-8")
