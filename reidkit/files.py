@@ -51,8 +51,11 @@ def require_suffix(output: Path, suffix: str) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    # A folder, so that it also holds whatever temporary files the writer makes beside its own.
+    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
+        aside.mkdir()
+        scratch = aside / path.name
         yield scratch
         if scratch.is_file():
             # Or a power cut could leave the new name on bytes that never reached the disk.
@@ -64,15 +67,13 @@ def replacing(path: Path) -> Iterator[Path]:
             raise
         raise UsageError(f"Could not write {path}: {error.strerror}. What was stored before is kept.") from None
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def remove_partial(folder: Path, name: str = "*") -> None:
     """What `replacing` left when a process was killed. The caller holds the lock."""
     for partial in folder.glob(f".{name}.*.partial"):
-        partial.unlink()
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
@@ -118,6 +119,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: Mappin
             safetensors.torch.save_file(packed, scratch, {"reidkit": json.dumps({"format": FORMAT, **description})})
         except safetensors.SafetensorError as error:
             raise UsageError(f"Could not write {path}: {error}. What was stored before is kept.") from None
+        # safetensors ignores the umask, which would hide a model from the colleagues who can read its run.
+        scratch.chmod(scratch.parent.stat().st_mode & 0o666)
 
 
 def read_description(path: Path) -> dict[str, Any]:

@@ -45,6 +45,7 @@ def test_the_sysu_recipe_writes_a_whole_run_that_its_config_repeats(train, toy_r
         "model.safetensors",
         *checkpoints,
     }
+    assert len({(run / name).stat().st_mode for name in files}) == 1
     stored = results(run)
     assert [(entry["mode"], entry["trials"]) for entry in stored["results"]] == [("all", 10), ("indoor", 10)]
     for entry in stored["results"]:
