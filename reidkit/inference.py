@@ -54,7 +54,7 @@ class Embedder:
     """The encoder's weights as they are now, in their fastest form."""
 
     def __init__(self, encoder: Encoder, mirror: bool) -> None:
-        self.encoder, self.fast, self.mirror, self.proven = encoder, folded(encoder), mirror, False
+        self.encoder, self.fast, self.mirror = encoder, folded(encoder), mirror
 
     @contextmanager
     def ready(self, count: int) -> Iterator["Embedder"]:
@@ -72,12 +72,10 @@ class Embedder:
         """Unit rows for normalised images. With `mirror`, an image and its reflection are averaged."""
         sides = (inputs, inputs.flip(3)) if self.mirror else (inputs,)
         embeddings = torch.stack([F.normalize(self.fast(**{modality: side}).embedding, dim=1) for side in sides])
-        if not self.proven:
-            self.proven = True
-            # A deep network with random weights overflows float16.
-            if not embeddings.isfinite().all():
-                self.fast = self.encoder
-                return self(inputs, modality)
+        # Any batch may overflow float16, as all do in a deep network with random weights.
+        if self.fast is not self.encoder and not embeddings.isfinite().all():
+            self.fast = self.encoder
+            return self(inputs, modality)
         return F.normalize(embeddings.sum(dim=0), dim=1)
 
 

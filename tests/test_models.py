@@ -212,8 +212,11 @@ def test_the_fused_convolutions_are_called_as_their_schemas_say(monkeypatch):
     torch.testing.assert_close(folding.folded(encoder)(images).pooled, encoder(images).pooled, atol=1e-3, rtol=1e-4)
 
 
-def test_a_network_that_overflows_when_folded_runs_as_it_is():
+@pytest.mark.parametrize("good_batches", [0, 2])
+def test_a_network_that_overflows_when_folded_runs_as_it_is(good_batches):
     encoder, images = Encoder(resnet18()).eval(), torch.randn(2, 3, 32, 16)
     embedder = Embedder(encoder, mirror=False)
+    for _ in range(good_batches):
+        embedder(images, "visible")
     embedder.fast.backbone.stem[0].bias.fill_(torch.inf)
     assert_near(embedder(images, "visible"), torch.nn.functional.normalize(encoder(images).embedding))
