@@ -114,6 +114,13 @@ def stable_topk(scores: Tensor, k: int) -> Tensor:
     return indices
 
 
+def expand_ranges(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For all the ranges laid end to end: the range that each position belongs to, and the position."""
+    owners = torch.repeat_interleave(lengths)
+    shifts = (starts - lengths.cumsum(0) + lengths).index_select(0, owners)
+    return owners, shifts.add_(torch.arange(len(owners), device=starts.device))
+
+
 def block_elements(device: torch.device | None = None) -> int:
     """A GPU needs large blocks to stay busy. A CPU does better with those that stay in its cache."""
     return max(1, BLOCK_ELEMENTS // 4) if device is not None and device.type == "cpu" else BLOCK_ELEMENTS

@@ -9,7 +9,7 @@ from PIL import Image
 
 import reidkit
 from reidkit import UsageError, arrays
-from reidkit.clustering import cluster, nearest_neighbours
+from reidkit.clustering import approximate, cluster, nearest_neighbours
 from reidkit.evaluation import label_agreement, rerank
 from reidkit.search import ExactSearch, FaissSearch, Index
 from reidkit.search.store import Store
@@ -48,6 +48,30 @@ def test_clustering_can_take_its_neighbours_from_faiss(device):
         assert_near(found.distances, 2 - 2 * (features[found.indices] * features[:, None]).sum(dim=2))
     assert label_agreement(cluster(features, neighbours="faiss"), cluster(features)) > 0.98
     assert cluster(features[:50], neighbours="faiss").equal(cluster(features[:50]))
+
+
+@pytest.mark.parametrize("columns", [range(60), range(20, 45)])
+def test_a_refinement_keeps_the_best_of_the_neighbours_neighbours(monkeypatch, device, columns):
+    monkeypatch.setattr(approximate, "FOLLOWED", 3)
+    monkeypatch.setattr(arrays, "BLOCK_ELEMENTS", 2000)
+    features, rows = torch.randint(-2, 3, (60, 6)).float(), range(10, 50)
+    known = columns.start + torch.rand(60, len(columns)).argsort()[:, :5]
+    found, similarities = approximate.refine(features.to(device), known.to(device), rows, columns)
+    products = (features @ features.T).fill_diagonal_(torch.inf)
+    for row, own in zip(rows, found.tolist(), strict=True):
+        tried = {*known[row].tolist(), *known[known[row, :3], :3].flatten().tolist(), *({row} & set(columns))}
+        assert own == sorted(tried, key=lambda other: (-products[row, other], other))[:5]
+    assert similarities.cpu().equal(products[10:50].gather(1, found.cpu()))
+
+
+def test_refining_finds_neighbours_beyond_the_cells_that_were_searched(monkeypatch):
+    features, recalls = blobs(3000, 50, 32, noise=1), []
+    monkeypatch.setattr(approximate, "PROBES", 2)
+    for followed in (0, approximate.FOLLOWED):
+        monkeypatch.setattr(approximate, "FOLLOWED", followed)
+        found, exact = (nearest_neighbours(features, 30, backend=each).indices for each in ("faiss", "exact"))
+        recalls.append(overlap(found, exact))
+    assert recalls[1] > recalls[0]
 
 
 @pytest.mark.parametrize("pair", [("spcl", "otla"), ("hcd", "otla"), ("mmt", "otla"), ("dbscan", "bmil")], ids="+".join)

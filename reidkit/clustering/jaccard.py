@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reidkit.arrays import Array, block_elements, unit_rows
+from reidkit.arrays import Array, block_elements, expand_ranges, unit_rows
 from reidkit.clustering.neighbours import Backend
-from reidkit.clustering.reciprocal import SparseRows, Variant, expand_ranges, reciprocal_vectors
+from reidkit.clustering.reciprocal import SparseRows, Variant, reciprocal_vectors
 from reidkit.errors import UsageError
 
 
@@ -50,11 +50,11 @@ def close_pairs(vectors: SparseRows, stop: int) -> Iterator[tuple[Tensor, Tensor
 
     Only rows before `stop` come first in a pair.
     """
-    columns, order = vectors.columns.sort(stable=True)
+    order = vectors.columns.argsort(stable=True)
     column_rows, column_values = vectors.rows[order], vectors.values[order]
     # Each entry meets only those after it in its column, which are the later rows.
     starts = torch.empty_like(order).scatter_(0, order, torch.arange(1, len(order) + 1, device=order.device))
-    lengths = torch.searchsorted(columns, vectors.columns, right=True) - starts
+    lengths = vectors.columns.bincount().cumsum(0)[vectors.columns] - starts
     offsets = vectors.offsets()
     work_before = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])[offsets].cpu()
     entry_before = offsets.tolist()

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from reidkit.arrays import block_elements, dot_products, row_blocks, stable_topk
-from reidkit.clustering.approximate import approximate_search
+from reidkit.arrays import block_elements, dot_products, stable_topk
+from reidkit.clustering.approximate import REFINEMENTS, approximate_search, least_similarities, refine
 from reidkit.errors import UsageError, suggest
 from reidkit.team import current_team
 
@@ -29,16 +29,9 @@ def nearest_neighbours(features: Tensor, k: int, among: slice = slice(None), bac
     if backend not in get_args(Backend):
         raise UsageError(f"Unknown source of neighbours '{backend}'. {suggest(backend, get_args(Backend))}")
     columns = range(len(features))[among]
-    team, search = current_team(), _exact if backend == "exact" else _approximate
-    rows, k = team.share(len(features)), min(k, len(columns))
-    indices, similarities = (
-        features.new_zeros((len(features), k), dtype=torch.long),
-        features.new_empty(len(features), k),
-    )
-    least = features.new_empty(len(features))
-    for whole, own in zip((indices, similarities, least), search(features, k, rows, columns), strict=True):
-        whole[rows.start : rows.stop] = own
-        team.complete_(whole, rows)
+    rows, search = current_team().share(len(features)), _exact if backend == "exact" else _approximate
+    own = search(features, min(k, len(columns)), rows, columns)
+    indices, similarities, least = (_with_other_shares(each, rows, len(features)) for each in own)
     return Neighbours(indices, squared_distance(similarities), squared_distance(least))
 
 
@@ -92,21 +85,15 @@ def _most_above(values: Tensor, worst: Tensor, k: int) -> int:
 
 
 def _approximate(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:
-    if not rows:
-        return _exact(features, k, rows, columns)
     queries, entries = features[rows.start : rows.stop], features[columns.start : columns.stop]
-    similarities, found = approximate_search(queries, entries, k)
-    short = (found < 0).any(dim=1).nonzero()[:, 0]
-    for block in row_blocks(len(short), len(entries)):
-        similarities[short[block]], found[short[block]] = dot_products(queries[short[block]], entries).topk(k, dim=1)
-    # A row may have lost its own place to copies of itself.
-    indices, own = found + columns.start, torch.arange(rows.start, rows.stop, device=features.device)
-    lost = (own >= columns.start) & (own < columns.stop) & (indices != own[:, None]).all(dim=1)
-    indices[:, -1] = own.where(lost, indices[:, -1])
-    similarities, order = similarities.masked_fill(indices == own[:, None], torch.inf).sort(
-        descending=True, stable=True
-    )
-    # The farthest row only scales the distances, so the farthest of an even sample stands in for it.
-    sample = entries[:: max(1, len(entries) // 2048)]
-    least = [dot_products(queries[block], sample).amin(dim=1) for block in row_blocks(len(queries), len(sample))]
-    return indices.gather(1, order), similarities, torch.cat(least)
+    indices = columns.start + approximate_search(queries, entries, k)
+    for _ in range(REFINEMENTS):
+        indices, similarities = refine(features, _with_other_shares(indices, rows, len(features)), rows, columns)
+    return indices, similarities, least_similarities(queries, entries)
+
+
+def _with_other_shares(own: Tensor, rows: range, count: int) -> Tensor:
+    whole = own.new_empty(count, *own.shape[1:])
+    whole[rows.start : rows.stop] = own
+    current_team().complete_(whole, rows)
+    return whole

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reidkit.allocator import reusing_memory
-from reidkit.arrays import row_blocks
+from reidkit.arrays import expand_ranges, row_blocks
 from reidkit.clustering.neighbours import Backend, Neighbours, nearest_neighbours, squared_distance
 from reidkit.errors import UsageError, suggest
 
@@ -25,13 +25,6 @@ class SparseRows(NamedTuple):
     def offsets(self) -> Tensor:
         """Where each row's entries start, and where the last one ends."""
         return torch.searchsorted(self.rows, torch.arange(self.size + 1, device=self.rows.device))
-
-
-def expand_ranges(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """For all the ranges laid end to end: the range that each position belongs to, and the position."""
-    owners = torch.repeat_interleave(lengths)
-    shifts = (starts - lengths.cumsum(0) + lengths).index_select(0, owners)
-    return owners, shifts.add_(torch.arange(len(owners), device=starts.device))
 
 
 def reciprocal_vectors(
