@@ -11,7 +11,7 @@ from reidkit import UsageError, arrays
 from reidkit.data import Dataset, Record
 from reidkit.data.llcm import LLCM
 from reidkit.data.sysu import SysuMM01
-from reidkit.evaluation import evaluate, label_agreement, label_quality
+from reidkit.evaluation import Search, evaluate, label_agreement, label_quality
 from reidkit.evaluation.protocols import LlcmEvaluator, SysuEvaluator
 from support import GOLDEN, assert_near, golden, restricted
 
@@ -49,6 +49,31 @@ def test_metrics_match_a_per_query_loop_with_ties(protocol, size, monkeypatch):
     scores = evaluate(distance=distance, **tags, protocol=protocol)
     assert_near(scores.cmc, [(ranks <= rank).mean() for rank in range(1, 21)], 1e-12)
     assert_near([scores.mAP, scores.mINP], [precisions.mean(), penalties.mean()], 1e-12)
+
+
+@pytest.mark.parametrize("protocol", ["sysu", "regdb", "llcm", "market"])
+def test_trials_that_share_images_score_as_they_do_alone(protocol, monkeypatch, device):
+    monkeypatch.setattr(arrays, "BLOCK_ELEMENTS", 200)
+    features, rng = torch.randn(70, 8, dtype=torch.float64), random.Random(0)
+    records = [Record(str(row), rng.randrange(6), rng.randint(1, 3), "visible") for row in range(70)]
+    queries, galleries = records[:40], [rng.choices(records[40:], k=size) for size in (5, 20, 20)]
+
+    def features_of(chosen):
+        return torch.nn.functional.normalize(features[[int(record.path) for record in chosen]])
+
+    def alone(gallery):
+        tags = {
+            f"{role}_{name}": torch.tensor([getattr(record, key) for record in chosen])
+            for role, chosen in (("query", queries), ("gallery", gallery))
+            for name, key in (("ids", "identity"), ("cameras", "camera"))
+        }
+        distance = -(features_of(queries)[:, None] * features_of(gallery)).sum(dim=2)
+        ranks, precisions, penalties = references.retrieval(distance, **tags, protocol=protocol).T
+        return (ranks == 1).mean(), (ranks <= 5).mean(), precisions.mean(), penalties.mean()
+
+    result = Search("mode", protocol, queries, galleries).score(lambda chosen: features_of(chosen).to(device))
+    wanted = np.mean(list(map(alone, galleries)), axis=0)
+    assert_near([result[key] for key in ("rank1", "rank5", "mAP", "mINP")], wanted, 1e-12)
 
 
 def test_sysu_counts_people_and_drops_the_same_room():

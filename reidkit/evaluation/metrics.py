@@ -1,15 +1,28 @@
 """CMC, mAP and mINP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reidkit.arrays import Array, Integers, dot_products, integers, matrix, query_and_gallery, row_blocks, stable_order
+from reidkit.arrays import (
+    Array,
+    Integers,
+    dot_products,
+    expand_ranges,
+    integers,
+    matrix,
+    query_and_gallery,
+    row_blocks,
+    stable_order,
+)
+from reidkit.data import Record
 from reidkit.errors import UsageError, suggest
+
+MAX_RANK = 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,15 @@ class Scores:
 class Tags(NamedTuple):
     ids: Tensor
     cameras: Tensor
+
+    @classmethod
+    def of(cls, records: Sequence[Record], device: torch.device | None = None) -> "Tags":
+        return cls(
+            *torch.tensor([[each.identity for each in records], [each.camera for each in records]], device=device)
+        )
+
+    def at(self, index: Any) -> "Tags":
+        return Tags(self.ids[index], self.cameras[index])
 
 
 class Rules(NamedTuple):
@@ -57,6 +79,12 @@ PROTOCOLS = {
 }
 
 
+def rules_of(protocol: str) -> Rules:
+    if protocol not in PROTOCOLS:
+        raise UsageError(f"Unknown protocol '{protocol}'. {suggest(protocol, PROTOCOLS)}")
+    return PROTOCOLS[protocol]
+
+
 def evaluate(
     query: Array | None = None,
     gallery: Array | None = None,
@@ -67,16 +95,13 @@ def evaluate(
     query_cameras: Integers | None = None,
     gallery_cameras: Integers | None = None,
     protocol: str,
-    max_rank: int = 20,
+    max_rank: int = MAX_RANK,
 ) -> Scores:
     """Score one gallery by the cosine of features, or by a given `distance`. Ties keep gallery order.
 
     Cameras are the data set's own numbers, from 1. Only `regdb` can do without them.
     """
-    if protocol not in PROTOCOLS:
-        raise UsageError(f"Unknown protocol '{protocol}'. {suggest(protocol, PROTOCOLS)}")
-    rules = PROTOCOLS[protocol]
-    if rules.excluded and (query_cameras is None or gallery_cameras is None):
+    if rules_of(protocol).excluded and (query_cameras is None or gallery_cameras is None):
         raise UsageError(f"The {protocol} protocol needs query_cameras and gallery_cameras.")
     if distance is not None and query is None and gallery is None:
         rows, columns = matrix(distance, "distance"), None
@@ -87,19 +112,41 @@ def evaluate(
     width = rows.shape[1] if columns is None else len(columns)
     queries = _tags("query", query_ids, query_cameras, len(rows), rows.device)
     entries = _tags("gallery", gallery_ids, gallery_cameras, width, rows.device)
+    return score_galleries(rows, columns, queries, entries, [slice(None)], protocol, max_rank)[0]
 
-    pieces = []
+
+def score_galleries(
+    rows: Tensor,
+    columns: Tensor | None,
+    queries: Tags,
+    entries: Tags,
+    galleries: Sequence[Tensor | slice],
+    protocol: str,
+    max_rank: int = MAX_RANK,
+) -> list[Scores]:
+    """Each gallery is a choice of the entries, so all share one product. With no `columns`, the rows are distances."""
+    pieces: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in galleries]
+    rules = rules_of(protocol)
     # The product runs best on many rows at once, and the ranking on few.
-    for block in row_blocks(len(rows), width // 4):
-        distances = rows[block] if columns is None else _negative_cosines(rows[block], columns)
-        ids, cameras = queries.ids[block, None], queries.cameras[block, None]
-        for part in row_blocks(len(distances), 4 * width, rows.device):
-            pieces.append(_score(distances[part], Tags(ids[part], cameras[part]), entries, rules))
+    for block in row_blocks(len(rows), len(entries.ids) // 4):
+        distances, asked = (
+            rows[block] if columns is None else _negative_cosines(rows[block], columns),
+            queries.at(block),
+        )
+        for chosen, own in zip(galleries, pieces, strict=True):
+            offered = entries.at(chosen)
+            for part in row_blocks(len(distances), 4 * len(offered.ids), rows.device):
+                own.append(_score(distances[part, chosen], asked.at((part, None)), offered, rules))
+    return [_summarise(own, len(rows), protocol, max_rank) for own in pieces]
+
+
+def _summarise(pieces: Sequence[tuple[Tensor, Tensor, Tensor]], count: int, protocol: str, max_rank: int) -> Scores:
     ranks, precisions, penalties = (torch.cat(piece).cpu().numpy() for piece in zip(*pieces, strict=True))
     if len(ranks) == 0:
-        raise UsageError(f"No query has a match in the gallery. The {protocol} protocol excludes {rules.description}.")
+        excluded = PROTOCOLS[protocol].description
+        raise UsageError(f"No query has a match in the gallery. The {protocol} protocol excludes {excluded}.")
     cmc = np.bincount(ranks - 1, minlength=max_rank)[:max_rank].cumsum() / len(ranks)
-    return Scores(cmc, float(precisions.mean()), float(penalties.mean()), len(ranks), len(rows) - len(ranks))
+    return Scores(cmc, float(precisions.mean()), float(penalties.mean()), len(ranks), count - len(ranks))
 
 
 def _negative_cosines(queries: Tensor, gallery: Tensor) -> Tensor:
@@ -122,20 +169,19 @@ def _score(distances: Tensor, queries: Tags, gallery: Tags, rules: Rules) -> tup
         excluded = rules.excluded(queries, gallery)
         # Sent to the end of the ranking, an entry is ahead of no match, as if deleted.
         distances, correct = distances.masked_fill(excluded, torch.inf), correct & ~excluded
-    valid = correct.any(dim=1)
-    order = stable_order(distances[valid])
-    hits = correct[valid].gather(1, order)
+    order = stable_order(distances)
+    owners, positions = correct.gather(1, order).nonzero(as_tuple=True)
+    scored, owners, matches = owners.unique_consecutive(return_inverse=True, return_counts=True)
 
-    owners, positions = hits.nonzero(as_tuple=True)
-    matches = torch.bincount(owners, minlength=len(hits))
     ends = matches.cumsum(0)
-    found = torch.arange(1, len(owners) + 1, device=hits.device) - (ends - matches)[owners]
+    found = torch.arange(1, len(owners) + 1, device=order.device) - (ends - matches)[owners]
     precision = found.double() / (positions + 1)
-    average = precision.new_zeros(len(hits)).index_add_(0, owners, precision) / matches
+    average = precision.new_zeros(len(scored)).index_add_(0, owners, precision) / matches
     ahead = positions[ends - matches]
     if rules.identity_cmc:
         people, person = gallery.ids.unique(return_inverse=True)
-        early = torch.arange(order.shape[1], device=order.device) < ahead[:, None]
-        seen = hits.new_zeros(len(hits), len(people) + 1)
-        ahead = seen.scatter_(1, person[order].masked_fill_(~early, len(people)), True)[:, :-1].sum(dim=1)
+        rows, early = expand_ranges(scored * order.shape[1], ahead)
+        seen = correct.new_zeros(len(scored), len(people))
+        seen[rows, person[order.take(early)]] = True
+        ahead = seen.sum(dim=1)
     return ahead + 1, average, precision[ends - 1]

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from reidkit.arrays import as_tensor, query_and_gallery
 from reidkit.data import Dataset, Record
 from reidkit.errors import UsageError
-from reidkit.evaluation.metrics import PROTOCOLS, evaluate
+from reidkit.evaluation.metrics import PROTOCOLS, Scores, Tags, score_galleries
 from reidkit.evaluation.reranking import rerank
 
 RANKS = (1, 5, 10, 20)
@@ -32,12 +35,11 @@ class Search:
 
     def score(self, features_of: Callable[[Sequence[Record]], Tensor], reranked: bool = False) -> dict[str, Any]:
         """The entry of results.json: each metric is computed per trial, then averaged."""
-        query, trials = features_of(self.queries), []
-        query_tags = _tags("query", self.queries)
-        for gallery in self.galleries:
-            pair = {"query": query, "gallery": features_of(gallery)}
-            inputs: dict[str, Any] = {"distance": rerank(pair["query"], pair["gallery"])} if reranked else pair
-            trials.append(evaluate(**inputs, **query_tags, **_tags("gallery", gallery), protocol=self.protocol))
+        query = features_of(self.queries)
+        if reranked:
+            trials = [self._score_reranked(query, features_of(gallery), gallery) for gallery in self.galleries]
+        else:
+            trials = self._score_together(query, features_of)
         cmc, rules = np.mean([trial.cmc for trial in trials], axis=0), PROTOCOLS[self.protocol]
         return {
             "mode": self.mode,
@@ -56,10 +58,18 @@ class Search:
             "cmc": cmc.tolist(),
         }
 
+    def _score_together(self, query: Tensor, features_of: Callable[[Sequence[Record]], Tensor]) -> list[Scores]:
+        """An image that several trials draw is compared with the queries once."""
+        pool = list(dict.fromkeys(chain(*self.galleries)))
+        (rows, columns), places = query_and_gallery(query, features_of(pool)), dict(zip(pool, count()))
+        galleries = [torch.tensor([places[each] for each in gallery], device=rows.device) for gallery in self.galleries]
+        tags = Tags.of(self.queries, rows.device), Tags.of(pool, rows.device)
+        return score_galleries(rows, columns, *tags, galleries, self.protocol)
 
-def _tags(role: str, records: Sequence[Record]) -> dict[str, Any]:
-    ids, cameras = np.array([(record.identity, record.camera) for record in records]).T
-    return {f"{role}_ids": ids, f"{role}_cameras": cameras}
+    def _score_reranked(self, query: Tensor, features: Tensor, gallery: Sequence[Record]) -> Scores:
+        distance = as_tensor(rerank(query, features))
+        tags = Tags.of(self.queries, distance.device), Tags.of(gallery, distance.device)
+        return score_galleries(distance, None, *tags, [slice(None)], self.protocol)[0]
 
 
 class Evaluator(Protocol):

@@ -37,12 +37,10 @@ class Pair(NamedTuple):
 def retrievals(model: Model, dataset: Dataset, search: Search) -> list[Retrieval]:
     """A random sample of the queries against the first gallery, under the protocol's exclusions. The best is first."""
     queries, gallery = random.Random(0).sample(search.queries, min(QUERIES, len(search.queries))), search.galleries[0]
-    cosines, asked, offered = (
-        _embed(model, dataset, queries) @ _embed(model, dataset, gallery).T,
-        *map(_tags, (queries, gallery)),
-    )
+    cosines = _embed(model, dataset, queries) @ _embed(model, dataset, gallery).T
+    asked, offered = Tags.of(queries), Tags.of(gallery)
     if excluded := PROTOCOLS[search.protocol].excluded:
-        cosines.masked_fill_(excluded(Tags(asked.ids[:, None], asked.cameras[:, None]), offered), -torch.inf)
+        cosines.masked_fill_(excluded(asked.at((slice(None), None)), offered), -torch.inf)
     found = []
     for query, row in zip(queries, cosines, strict=True):
         order = row.argsort(descending=True, stable=True)[: int(row.isfinite().sum())]
@@ -83,7 +81,3 @@ def _embed(model: Model, dataset: Dataset, records: Sequence[Record]) -> Tensor:
         rows = [row for row, record in enumerate(records) if record.modality == modality]
         features[rows] = model.embed([dataset.root / records[row].path for row in rows], modality=modality)
     return features
-
-
-def _tags(records: Sequence[Record]) -> Tags:
-    return Tags(torch.tensor([each.identity for each in records]), torch.tensor([each.camera for each in records]))
