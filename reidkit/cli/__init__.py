@@ -1,5 +1,7 @@
 """The command line."""
 
+import gc
+import importlib
 import io
 import logging
 import os
@@ -24,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with ExitStack() as stack:
         _take_over_process(stack)
         try:
+            _import_torch()
             args.command(args)
         except BrokenPipeError:
             # The reader, such as `head`, has what it wanted. Python would complain again as it flushes at exit.
@@ -37,6 +40,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"reidkit: interrupted.{advice}", file=sys.stderr)
             return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
     return 0
+
+
+def _import_torch() -> None:
+    """Its objects last as long as the process, and searching them for garbage takes a third of a short command."""
+    if "torch" in sys.modules:
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torchvision")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _take_over_process(stack: ExitStack) -> None:
