@@ -35,7 +35,7 @@ def test_every_row_of_a_shipped_table_resolves_to_its_own_config(path, registry,
     table = read_table(path)
     table.seeds, table.trials = table.seeds[:1], table.trials[:1]
     roots = {name: name for name in ("sysu", "regdb", "market", "msmt17")}
-    configs = {job.experiment.config.dump() for job in plan_jobs(table, path, [], roots, tmp_path, registry)}
+    configs = {job.settings.dump() for job in plan_jobs(table, path, [], roots, tmp_path, registry)}
     # The two sweeps of the loss weights cross at the defaults.
     assert len(configs) == len(table.rows) - (path.name == "loss_weights.yaml")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from reidkit.config.experiment import Experiment, Scoring, configure, configure_scoring
 from reidkit.config.layers import RECIPES, Layer, Overrides, flatten, read_layers, read_overrides
 from reidkit.config.schema import last_name, only
-from reidkit.data import MODALITIES
+from reidkit.data import MODALITIES, Dataset
 from reidkit.errors import UsageError, suggest
 from reidkit.registry import Registry
 
@@ -21,14 +21,16 @@ CHANGEABLE = ("data", "evaluation", "device", "precision")
 
 def load_experiment(config: str | Path, overrides: Overrides, registry: Registry) -> Experiment:
     """The data is read only if the recipe depends on its size, and only after every setting has been checked."""
-    changes, smallest = read_overrides(overrides), read_layers(config)
-    experiment = configure([*smallest, changes], registry)
-    read_data = functools.cache(experiment.read_data)
+    changes = read_overrides(overrides)
+
+    @functools.cache
+    def read_data() -> Dataset:
+        return configure([*read_layers(config), changes], registry).read_data()
+
     layers = read_layers(config, lambda: max(len(read_data().training(modality)) for modality in MODALITIES))
-    if layers != smallest:
-        experiment = configure([*layers, changes], registry)
+    experiment = configure([*layers, changes], registry)
     _point_out_batches([*layers, changes])
-    return replace(experiment, read_data=read_data)
+    return replace(experiment, read_data=read_data) if read_data.cache_info().currsize else experiment
 
 
 def load_scoring(stored_config: Path, overrides: Overrides, registry: Registry) -> Scoring:

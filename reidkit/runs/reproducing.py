@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pydantic
+from yacs.config import CfgNode
 
 from reidkit.config import Experiment, load_experiment, read_layers, read_overrides
 from reidkit.config.layers import MAX_BYTES, locate, parse
@@ -59,7 +60,8 @@ class Job(NamedTuple):
     config: Path
     overrides: list[str]
     folder: RunFolder
-    experiment: Experiment
+    settings: CfgNode
+    labeling_key: str
 
 
 def read_table(path: Path) -> Table:
@@ -93,17 +95,16 @@ def reproduce(
     # Every row is checked before the first one trains.
     jobs = list(plan_jobs(spec, path, overrides, roots, folder, registry))
     for job in jobs:
-        job.folder.check(job.experiment.config, resume=True)
+        job.folder.check(job.settings, resume=True)
 
     labeled: dict[str, Path] = {}
     runs: dict[str, list[dict[str, Any]]] = {row.name: [] for row in spec.rows}
     for number, job in enumerate(jobs, start=1):
         logger.info("Run %d of %d: %s", number, len(jobs), job.folder.path)
-        key = _labeling_key(job.experiment)
-        if not job.folder.finished_as(job.experiment.config):
+        if not job.folder.finished_as(job.settings):
             where: dict[str, Any] = {"output": job.folder.path, "resume": job.folder.config.exists()}
-            train(job.config, job.overrides, **where, registry=registry, labeled_by=labeled.get(key))
-        labeled.setdefault(key, job.folder.path)
+            train(job.config, job.overrides, **where, registry=registry, labeled_by=labeled.get(job.labeling_key))
+        labeled.setdefault(job.labeling_key, job.folder.path)
         runs[job.row.name].append(_summarise(job.folder, spec.modes))
     summary = {
         "format": FORMAT,
@@ -149,7 +150,8 @@ def plan_jobs(
                 )
                 raise UsageError(f"Row '{row.name}': {error}{hint}") from None
             name = f"seed-{seed}" if trial is None else f"seed-{seed}-trial-{trial}"
-            yield Job(row, config, own, RunFolder(folder / _slug(row.name) / name), experiment)
+            run = RunFolder(folder / _slug(row.name) / name)
+            yield Job(row, config, own, run, experiment.config, _labeling_key(experiment))
 
 
 def _labeling_key(experiment: Experiment) -> str:
