@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,12 @@ from benchmarks import plain
 from benchmarks.harness import Bench, Case
 from benchmarks.plain import Shape
 from benchmarks.training import forward_floor, settings_of, shape_of
-from reidkit import models
+from reidkit import models, runs
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD
 from reidkit.data import ImageSet, Preprocessing, find_images
 from reidkit.data.decoding import decode_all
 from reidkit.data.toy import Toy
+from reidkit.evaluation.protocols import SysuEvaluator
 from reidkit.inference import Model, embed
 from reidkit.training.checkpoint import Checkpoint, Position
 
@@ -49,10 +51,15 @@ def save_model(bench: Bench, backbone: str | None = None) -> Path:
     return path
 
 
+def short_settings(bench: Bench) -> list[str]:
+    """On a GPU the step is compiled, as it is in a run of the paper's length."""
+    length = ["train.epochs=1", "train.steps=1", f"train.compile={bench.device.type == 'cuda'}"]
+    return [*settings_of("otla", bench, bench.pick("tiny", "full", "full")), *length]
+
+
 def short_run(bench: Bench, name: str, *overrides: str) -> float:
-    settings = [*settings_of("otla", bench, bench.pick("tiny", "full", "full")), "train.epochs=1", "train.steps=1"]
     where = ["--config", "projects/otla/sysu.yaml", "--output", bench.scratch / name, "--resume"]
-    return command(bench, "train", *where, *settings, *overrides)
+    return command(bench, "train", *where, *short_settings(bench), *overrides)
 
 
 def first_step(bench: Bench) -> tuple[float, str]:
@@ -105,19 +112,52 @@ def embedding_floor(bench: Bench) -> tuple[float, str]:
 
 
 def embed_files(through: str, bench: Bench) -> tuple[float, str]:
-    paths, model, shape = toy_images(bench), save_model(bench), shape_of("otla", bench)
+    paths, model = toy_images(bench), save_model(bench)
     if through == "python":
         opened = reidkit.load(model, device=bench.device_name)
         return rate(len(paths), bench.once(lambda: opened.embed(paths, modality="visible")))
     if through == "command":
         options = ["--modality", "visible", "--output", bench.scratch / "a.npz", "--device", bench.device_name]
         return rate(len(set(paths)), command(bench, "embed", model, paths[0].parents[2], *options))
+    return loader_embedding(paths, bench)
+
+
+def loader_embedding(paths: list[Path], bench: Bench) -> tuple[float, str]:
+    shape = shape_of("otla", bench)
     steps = [Image.open, transforms.Resize(shape.size), transforms.ToTensor()]
     view = transforms.Compose([*steps, transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
     options = {"num_workers": min(4, os.cpu_count() or 1), "multiprocessing_context": "fork"}
     loader = DataLoader(paths, 64, collate_fn=lambda batch: torch.stack(list(map(view, batch))), **options)
     network = plain.resnet(shape.backbone, None).eval().to(bench.device).requires_grad_(False)
     return rate(len(paths), bench.once(lambda: [network(batch.to(bench.device)).cpu() for batch in loader]))
+
+
+def toy_settings(bench: Bench) -> list[str]:
+    return [f"data.scale={bench.pick('small', 'full', 'full')}", f"device={bench.device_name}"]
+
+
+def evaluation(through: str, bench: Bench) -> float | tuple[float, str]:
+    run, settings = bench.scratch / "first", toy_settings(bench)
+    if through == "python":
+        return bench.once(lambda: runs.evaluate_run(run, settings))
+    if through == "command":
+        return command(bench, "evaluate", run, *settings)
+    dataset = Toy(scale=bench.pick("small", "full", "full")).read()
+    search = SysuEvaluator()(dataset)[0]
+    records = {*search.queries, *chain(*search.galleries)}
+    return loader_embedding([dataset.root / record.path for record in records], bench)
+
+
+def labelling(through: str, bench: Bench) -> float | tuple[float, str]:
+    recipe, shape, output = "projects/pgm/sysu.yaml", shape_of("otla", bench), bench.scratch / f"labels-{through}"
+    settings = ["data.name=toy", *toy_settings(bench), "model.weights=none", "labeler.mirror=false"]
+    settings += [f"model.backbone={shape.backbone}", f"data.size={list(shape.size)}"]
+    if through == "python":
+        return bench.once(lambda: runs.preview_labels(recipe, settings, output=output))
+    if through == "command":
+        return command(bench, "label", "--config", recipe, "--output", output, *settings)
+    dataset = Toy(scale=bench.pick("small", "full", "full")).read()
+    return loader_embedding([dataset.root / record.path for record in dataset.train], bench)
 
 
 def checkpoint(ours: bool, bench: Bench) -> float:
@@ -185,6 +225,25 @@ CASES = [
             "reidkit.load().embed()": partial(embed_files, "python"),
             "reidkit embed": partial(embed_files, "command"),
             "float32 and a DataLoader": partial(embed_files, "loader"),
+        },
+    ),
+    Case(
+        "evaluate",
+        lambda bench: f"from files to scores, {network(bench)}",
+        {
+            "from Python": partial(evaluation, "python"),
+            "reidkit evaluate": partial(evaluation, "command"),
+            "float32 and a DataLoader, embedding alone": partial(evaluation, "loader"),
+        },
+        first_run,
+    ),
+    Case(
+        "label",
+        lambda bench: f"from files to contact sheets at each eps, {network(bench)}",
+        {
+            "from Python": partial(labelling, "python"),
+            "reidkit label": partial(labelling, "command"),
+            "float32 and a DataLoader, embedding alone": partial(labelling, "loader"),
         },
     ),
     Case(
