@@ -17,6 +17,7 @@ from reidkit_otla import sinkhorn
 
 WIDE = {"small": (2_060, 2048), "sysu": (22_258, 2048), "large": (222_580, 2048)}
 NARROW = {"small": (10_000, 128), "sysu": (100_000, 128), "large": (1_000_000, 128)}
+PLANS = {"small": (2_060, 206), "sysu": (11_909, 395), "large": (119_090, 3_950)}
 
 
 def people(count: int, width: int, bench: Bench, noise: float = 1.0, each: int = 56) -> tuple[Tensor, Tensor]:
@@ -70,7 +71,7 @@ def density(theirs: bool, bench: Bench) -> float:
 
 
 def transport(theirs: bool, bench: Bench) -> float:
-    items, classes = bench.pick((2_060, 206), (11_909, 395), (119_090, 3_950))
+    items, classes = PLANS[bench.size]
     scores = 25 * (3 * torch.randn(items, classes, device=bench.device)).double().log_softmax(dim=1)
     if not theirs:
         return bench.time(lambda: sinkhorn(scores, tolerance=-1, max_iterations=100))
@@ -78,6 +79,11 @@ def transport(theirs: bool, bench: Bench) -> float:
 
     shares, costs = [np.full(count, 1 / count) for count in (items, classes)], -scores.cpu().numpy()
     return bench.time(lambda: ot.sinkhorn(*shares, costs, 1, "sinkhorn_stabilized", 100, stopThr=0, warn=False))
+
+
+def transport_floor(bench: Bench) -> tuple[float, str]:
+    kernel = torch.rand(PLANS[bench.size], dtype=torch.float64, device=bench.device)
+    return 200 * bench.time(kernel.sum), "reading the kernel twice an iteration"
 
 
 def contenders(shapes: dict, *sources: str) -> dict:
@@ -104,7 +110,11 @@ CASES = [
     ),
     Case(
         "transport",
-        lambda bench: f"100 iterations on {bench.pick('2,060 x 206', '11,909 x 395', '119,090 x 3,950')}",
-        {"reidkit": partial(transport, False), "POT, stabilised, on the CPU": partial(transport, True)},
+        lambda bench: "100 iterations on {:,} x {:,}".format(*PLANS[bench.size]),
+        {
+            "reidkit": partial(transport, False),
+            "POT, stabilised, on the CPU": partial(transport, True),
+            "memory floor": transport_floor,
+        },
     ),
 ]

@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from torchvision import transforms
 
 import reidkit
 from benchmarks import plain
-from benchmarks.harness import Bench, Case
+from benchmarks.harness import Bench, Case, Contender
 from benchmarks.plain import Shape
 from benchmarks.training import forward_floor, settings_of, shape_of
 from reidkit import models, runs
@@ -28,6 +30,8 @@ from reidkit.evaluation.protocols import SysuEvaluator
 from reidkit.inference import Model, embed
 from reidkit.training.checkpoint import Checkpoint, Position
 
+Files = Callable[[Bench], list[Path]]
+
 
 def command(bench: Bench, *words: Any) -> float:
     return python(bench, "-m", "reidkit", *words)
@@ -37,15 +41,29 @@ def python(bench: Bench, *words: Any) -> float:
     return bench.once(lambda: subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True))
 
 
-def toy_images(bench: Bench, scale: Any = None) -> list[Path]:
+def toy(bench: Bench) -> Toy:
+    return Toy(scale=bench.pick("small", "full", "full"))
+
+
+def toy_images(bench: Bench) -> list[Path]:
     """At the large size, each of the full set's files ten times."""
-    root = Toy(scale=scale or bench.pick("small", "full", "full")).read().root
-    return find_images(root) * (1 if scale else bench.pick(1, 1, 10))
+    return find_images(toy(bench).read().root) * bench.pick(1, 1, 10)
 
 
-def save_model(bench: Bench, backbone: str | None = None) -> Path:
+def training_images(bench: Bench) -> list[Path]:
+    dataset = toy(bench).read()
+    return [dataset.root / record.path for record in dataset.train]
+
+
+def searched_images(bench: Bench) -> list[Path]:
+    dataset = toy(bench).read()
+    search = SysuEvaluator()(dataset)[0]
+    return [dataset.root / record.path for record in {*search.queries, *chain(*search.galleries)}]
+
+
+def save_model(bench: Bench) -> Path:
     shape = shape_of("otla", bench)
-    name, path = backbone or shape.backbone, bench.scratch / "model.safetensors"
+    name, path = shape.backbone, bench.scratch / "model.safetensors"
     encoder = models.Encoder(getattr(models, name)())
     Model(encoder, {"name": name, "options": {}}, Preprocessing(shape.size), mirror=False).save(path)
     return path
@@ -111,19 +129,17 @@ def embedding_floor(bench: Bench) -> tuple[float, str]:
     return rate(count, count * forward_floor(shape, bench))
 
 
-def embed_files(through: str, bench: Bench) -> tuple[float, str]:
+def embed_files(through_command: bool, bench: Bench) -> tuple[float, str]:
     paths, model = toy_images(bench), save_model(bench)
-    if through == "python":
-        opened = reidkit.load(model, device=bench.device_name)
-        return rate(len(paths), bench.once(lambda: opened.embed(paths, modality="visible")))
-    if through == "command":
+    if through_command:
         options = ["--modality", "visible", "--output", bench.scratch / "a.npz", "--device", bench.device_name]
         return rate(len(set(paths)), command(bench, "embed", model, paths[0].parents[2], *options))
-    return loader_embedding(paths, bench)
+    opened = reidkit.load(model, device=bench.device_name)
+    return rate(len(paths), bench.once(lambda: opened.embed(paths, modality="visible")))
 
 
-def loader_embedding(paths: list[Path], bench: Bench) -> tuple[float, str]:
-    shape = shape_of("otla", bench)
+def loader_embedding(files: Files, bench: Bench) -> tuple[float, str]:
+    paths, shape = files(bench), shape_of("otla", bench)
     steps = [Image.open, transforms.Resize(shape.size), transforms.ToTensor()]
     view = transforms.Compose([*steps, transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
     options = {"num_workers": min(4, os.cpu_count() or 1), "multiprocessing_context": "fork"}
@@ -132,40 +148,58 @@ def loader_embedding(paths: list[Path], bench: Bench) -> tuple[float, str]:
     return rate(len(paths), bench.once(lambda: [network(batch.to(bench.device)).cpu() for batch in loader]))
 
 
+def files_floor(files: Files, bench: Bench) -> tuple[float, str]:
+    count = len(files(bench))
+    return rate(count, count * forward_floor(shape_of("otla", bench), bench))
+
+
+def embedding_alone(files: Files) -> dict[str, Contender]:
+    return {
+        "float32 and a DataLoader, embedding alone": partial(loader_embedding, files),
+        "arithmetic floor": partial(files_floor, files),
+    }
+
+
 def toy_settings(bench: Bench) -> list[str]:
-    return [f"data.scale={bench.pick('small', 'full', 'full')}", f"device={bench.device_name}"]
+    return [f"data.scale={toy(bench).scale}", f"device={bench.device_name}"]
 
 
-def evaluation(through: str, bench: Bench) -> float | tuple[float, str]:
+def evaluation(through_command: bool, bench: Bench) -> float:
     run, settings = bench.scratch / "first", toy_settings(bench)
-    if through == "python":
-        return bench.once(lambda: runs.evaluate_run(run, settings))
-    if through == "command":
+    if through_command:
         return command(bench, "evaluate", run, *settings)
-    dataset = Toy(scale=bench.pick("small", "full", "full")).read()
-    search = SysuEvaluator()(dataset)[0]
-    records = {*search.queries, *chain(*search.galleries)}
-    return loader_embedding([dataset.root / record.path for record in records], bench)
+    return bench.once(lambda: runs.evaluate_run(run, settings))
 
 
-def labelling(through: str, bench: Bench) -> float | tuple[float, str]:
-    recipe, shape, output = "projects/pgm/sysu.yaml", shape_of("otla", bench), bench.scratch / f"labels-{through}"
+def labelling(through_command: bool, bench: Bench) -> float:
+    recipe, shape, output = "projects/pgm/sysu.yaml", shape_of("otla", bench), mkdtemp(dir=bench.scratch)
     settings = ["data.name=toy", *toy_settings(bench), "model.weights=none", "labeler.mirror=false"]
     settings += [f"model.backbone={shape.backbone}", f"data.size={list(shape.size)}"]
-    if through == "python":
-        return bench.once(lambda: runs.preview_labels(recipe, settings, output=output))
-    if through == "command":
+    if through_command:
         return command(bench, "label", "--config", recipe, "--output", output, *settings)
-    dataset = Toy(scale=bench.pick("small", "full", "full")).read()
-    return loader_embedding([dataset.root / record.path for record in dataset.train], bench)
+    return bench.once(lambda: runs.preview_labels(recipe, settings, output=output))
+
+
+def training_state(bench: Bench) -> dict[str, torch.Tensor]:
+    """Weights and Adam's two moments."""
+    weights = plain.resnet(shape_of("otla", bench).backbone).to(bench.device, memory_format=torch.channels_last)
+    return {f"{copy}.{name}": value.clone() for copy in range(3) for name, value in weights.state_dict().items()}
 
 
 def checkpoint(ours: bool, bench: Bench) -> float:
-    """Weights and Adam's two moments."""
-    weights = plain.resnet(shape_of("otla", bench).backbone).to(bench.device, memory_format=torch.channels_last)
-    state = {f"{copy}.{name}": value.clone() for copy in range(3) for name, value in weights.state_dict().items()}
-    path = bench.scratch / "checkpoint"
+    state, path = training_state(bench), bench.scratch / "checkpoint"
     return bench.time(lambda: Checkpoint(path, "").save(state, Position()) if ours else torch.save(state, path))
+
+
+def checkpoint_floor(bench: Bench) -> tuple[float, str]:
+    content = os.urandom(sum(value.nbytes for value in training_state(bench).values()))
+
+    def write() -> None:
+        with (bench.scratch / "bytes").open("wb", buffering=0) as file:
+            file.write(content)
+            os.fsync(file.fileno())
+
+    return bench.time(write), "as many bytes in one flushed write"
 
 
 def report(through_command: bool, bench: Bench) -> float:
@@ -222,18 +256,18 @@ CASES = [
         "embed-files",
         lambda bench: f"files, {network(bench)}",
         {
-            "reidkit.load().embed()": partial(embed_files, "python"),
-            "reidkit embed": partial(embed_files, "command"),
-            "float32 and a DataLoader": partial(embed_files, "loader"),
+            "reidkit.load().embed()": partial(embed_files, False),
+            "reidkit embed": partial(embed_files, True),
+            **embedding_alone(toy_images),
         },
     ),
     Case(
         "evaluate",
         lambda bench: f"from files to scores, {network(bench)}",
         {
-            "from Python": partial(evaluation, "python"),
-            "reidkit evaluate": partial(evaluation, "command"),
-            "float32 and a DataLoader, embedding alone": partial(evaluation, "loader"),
+            "from Python": partial(evaluation, False),
+            "reidkit evaluate": partial(evaluation, True),
+            **embedding_alone(searched_images),
         },
         first_run,
     ),
@@ -241,9 +275,9 @@ CASES = [
         "label",
         lambda bench: f"from files to contact sheets at each eps, {network(bench)}",
         {
-            "from Python": partial(labelling, "python"),
-            "reidkit label": partial(labelling, "command"),
-            "float32 and a DataLoader, embedding alone": partial(labelling, "loader"),
+            "from Python": partial(labelling, False),
+            "reidkit label": partial(labelling, True),
+            **embedding_alone(training_images),
         },
     ),
     Case(
@@ -252,6 +286,7 @@ CASES = [
         {
             "reidkit, flushed to the disk": partial(checkpoint, True),
             "torch.save, not flushed": partial(checkpoint, False),
+            "disk floor": checkpoint_floor,
         },
     ),
     Case(

@@ -65,9 +65,9 @@ def looped_trials(bench: Bench) -> tuple[float, str]:
     return bench.time(score), "Rank-1 {:.4f}, mAP {:.4f}".format(*np.mean(found, axis=0))
 
 
-def trials_floor(bench: Bench) -> float:
-    queries, entries = TRIALS[bench.size]
-    return 10 * 2 * queries * entries * 2048 / arithmetic_rate(bench, torch.float32)
+def product_floor(shapes: dict, galleries: int, bench: Bench) -> float:
+    queries, entries = shapes[bench.size]
+    return galleries * 2 * queries * entries * 2048 / arithmetic_rate(bench, torch.float32)
 
 
 def one_gallery(scorer: str, bench: Bench) -> tuple[float, str]:
@@ -122,7 +122,11 @@ CASES = [
     Case(
         "trials",
         lambda bench: f"ten of {describe(TRIALS, bench)}",
-        {"reidkit": our_trials, "per-query NumPy loop": looped_trials, "arithmetic floor": trials_floor},
+        {
+            "reidkit": our_trials,
+            "per-query NumPy loop": looped_trials,
+            "arithmetic floor": partial(product_floor, TRIALS, 10),
+        },
     ),
     Case(
         "score",
@@ -131,6 +135,7 @@ CASES = [
             "reidkit": partial(one_gallery, "reidkit"),
             "per-query NumPy loop": partial(one_gallery, "numpy"),
             "torchreid": partial(one_gallery, "torchreid"),
+            "arithmetic floor": partial(product_floor, GALLERIES, 1),
         },
     ),
     Case(

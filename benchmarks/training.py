@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +22,7 @@ RANDOM_WEIGHTS = ["model.weights=none", "train.report=false"]
 LABELLED = ["labeler.name=truth", "labeler.epochs=0"]
 ALONE = ["method.name=none", "labeler.k1=6", "labeler.k2=2", "labeler.eps=0.5", "labeler.min_samples=2"]
 SOURCE = ["source.name=toy", "source.scale=tiny", "source.seed=1", "labeler.pretraining.epochs=0"]
+EPOCH_STEPS = {"small": 33, "sysu": 696, "large": 696}
 METHODS = {
     # The recipe's overrides, then the paper's image size, images in a pass, passes, and whether it has teachers.
     "otla": (LABELLED, (288, 144), 64),
@@ -112,8 +114,8 @@ def our_epoch(bench: Bench) -> float:
     return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-2])["seconds"]
 
 
-def baseline_epoch(baseline: Any, bench: Bench) -> tuple[float, str]:
-    return bench.pick(33, 696, 696) * baseline_step(baseline, "otla", bench), "its steps alone, from a sample"
+def epoch_of(step: Callable[[str, Bench], float], bench: Bench) -> tuple[float, str]:
+    return EPOCH_STEPS[bench.size] * step("otla", bench), "the steps alone, scaled from one"
 
 
 CASES = [
@@ -133,11 +135,12 @@ CASES = [
     ),
     Case(
         "epoch",
-        lambda bench: f"OTLA, {bench.pick(33, 696, 696)} steps of {describe_step('otla', bench)}",
+        lambda bench: f"OTLA, {EPOCH_STEPS[bench.size]} steps of {describe_step('otla', bench)}",
         {
             "reidkit": our_epoch,
-            "the papers' way": partial(baseline_epoch, plain.papers_way),
-            "tuned plain loop": partial(baseline_epoch, plain.tuned),
+            "the papers' way": partial(epoch_of, partial(baseline_step, plain.papers_way)),
+            "tuned plain loop": partial(epoch_of, partial(baseline_step, plain.tuned)),
+            "arithmetic floor": partial(epoch_of, step_floor),
         },
     ),
 ]
