@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from reidkit.inference import Model
 
 __all__ = ["UsageError", "hookimpl", "load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 hookimpl = pluggy.HookimplMarker("reidkit")
 
