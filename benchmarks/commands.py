@@ -61,9 +61,9 @@ def searched_images(bench: Bench) -> list[Path]:
     return [dataset.root / record.path for record in {*search.queries, *chain(*search.galleries)}]
 
 
-def save_model(bench: Bench) -> Path:
+def save_model(bench: Bench, backbone: str | None = None) -> Path:
     shape = shape_of("otla", bench)
-    name, path = shape.backbone, bench.scratch / "model.safetensors"
+    name, path = backbone or shape.backbone, bench.scratch / "model.safetensors"
     encoder = models.Encoder(getattr(models, name)())
     Model(encoder, {"name": name, "options": {}}, Preprocessing(shape.size), mirror=False).save(path)
     return path
