@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.commands import command, save_model, toy_images
+from benchmarks.commands import command, save_model
 from benchmarks.harness import Bench, Case
+from reidkit.data import find_images
+from reidkit.data.toy import Toy
 from reidkit.search import Index
 
 WIDTH, IMAGES_EACH, QUERIES, BLOCK = 2048, 50, 200, 50_000
@@ -68,7 +70,8 @@ def plain_numpy(bench: Bench) -> float:
 
 
 def from_the_command_line(bench: Bench) -> tuple[float, str]:
-    words = ["search", bench.scratch / "index", toy_images(bench, "tiny")[0], "--modality", "visible"]
+    query = find_images(Toy(scale="tiny").read().root)[0]
+    words = ["search", bench.scratch / "index", query, "--modality", "visible"]
     return command(bench, *words, "--device", bench.device_name), "start-up and embedding included"
 
 
