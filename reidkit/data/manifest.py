@@ -69,13 +69,14 @@ def dataset_of(rows: list[Row], root: Path) -> Dataset:
             f"The manifest has {len(both)} people in both training and test, such as '{min(map(str, both))}', so a "
             "score would be false. Give all the images of one person to one side."
         )
+    names = {number: str(name) for name, number in people.items()}
     if not splits["test"]:
         details = {"roles": "listed", "cameras": all(row.camera for row in tested)} if tested else {}
-        return Dataset(root, splits["train"], splits["query"], splits["gallery"], details)
+        return Dataset(root, splits["train"], splits["query"], splits["gallery"], details, names=names)
     visible, infrared = ([each for each in splits["test"] if each.modality == modality] for modality in MODALITIES)
     if splits["query"] or splits["gallery"] or not (visible and infrared):
         raise UsageError("The manifest's test rows must cover both spectra. Otherwise use only query and gallery.")
-    return Dataset(root, splits["train"], infrared, visible)
+    return Dataset(root, splits["train"], infrared, visible, names=names)
 
 
 def _choice(text: str, choices: Mapping[str, Choice], what: str) -> Choice:

@@ -45,6 +45,8 @@ class Dataset:
     """What tells this split from others of the same set, such as RegDB's trial."""
     expected: Mapping[str, int] = field(default_factory=dict)
     """A benchmark's published `counts`."""
+    names: Mapping[int, str] = field(default_factory=dict)
+    """The normalised name of each identity number, where the numbers are the reader's own, as with a manifest."""
 
     def __post_init__(self) -> None:
         if bool(self.query) != bool(self.gallery):
@@ -93,5 +95,7 @@ class Dataset:
         """A digest of the records and their files' sizes, which survives copying the folder."""
         digest = hashlib.sha256()
         for record in [*self.train, *self.test]:
-            digest.update(repr((*record, (self.root / record.path).stat().st_size)).encode())
+            # Stored runs hold this digest, so a field that `Record` gains must stay out of it.
+            fields = (record.path, record.identity, record.camera, record.modality)
+            digest.update(repr((*fields, (self.root / record.path).stat().st_size)).encode())
         return digest.hexdigest()[:16]
