@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from reidkit import formats
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD
 from reidkit.data import MODALITIES
 from reidkit.errors import UsageError
-from reidkit.files import FORMAT, replacing, require_suffix
+from reidkit.files import replacing, require_suffix
 from reidkit.inference import Model
 from reidkit.registry import Registry
 from reidkit.runtime import Runtime
@@ -111,7 +112,7 @@ def _convert(model: Model) -> bytes:
     for node in proto.graph.node:
         # These hold stack traces, with the paths of the machine that exported.
         del node.metadata_props[:]
-    description = {"format": FORMAT, "model": model.digest, "size": model.preprocessing.size}
+    description = formats.ONNX.stamp({"model": model.digest, "size": model.preprocessing.size})
     onnx.helper.set_model_props(proto, {"reidkit": json.dumps(description)})
     return proto.SerializeToString()
 

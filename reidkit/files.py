@@ -5,9 +5,10 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from reidkit.errors import UsageError
-
-FORMAT = 1
-"""The format number that every stored file carries."""
+from reidkit.formats import MODEL, Fields, Format, upgraded
 
 
 def cache_folder() -> Path:
@@ -49,18 +48,21 @@ def require_suffix(output: Path, suffix: str) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+    """Yield a scratch path that takes the place of `path` only if the block succeeds, and keeps its permissions."""
+    before = path.stat() if path.exists() else None
     path.parent.mkdir(parents=True, exist_ok=True)
     # A folder, so that it also holds whatever temporary files the writer makes beside its own.
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        aside.mkdir()
+        aside.mkdir(mode=0o700)
         scratch = aside / path.name
         yield scratch
         if scratch.is_file():
             # Or a power cut could leave the new name on bytes that never reached the disk.
             with scratch.open("r+b") as file:
                 os.fsync(file.fileno())
+        if before:
+            _copy_permissions(before, scratch)
         scratch.replace(path)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -92,38 +94,40 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
-def check_format(number: object, path: Path | str) -> None:
-    if str(number) != str(FORMAT):
-        raise UsageError(f"{path} has format {number}, and this reidkit reads format {FORMAT}. Upgrade reidkit.")
+def write_json(path: Path, fields: Mapping[str, Any], kind: Format[Fields]) -> None:
+    write_text(path, json.dumps(kind.stamp(fields), indent=2) + "\n")
 
 
-def parse_stored(text: str, path: Path) -> dict[str, Any]:
-    """A JSON object that reidkit wrote."""
-    try:
+def parse_stored(text: str, path: Path, kind: Format[Fields]) -> Fields:
+    """A JSON object that reidkit wrote, in the current format."""
+    stored = None
+    with suppress(ValueError, RecursionError):
         stored = json.loads(text)
-        number = stored["format"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise UsageError(f"{path} is damaged, or was not written by reidkit.") from None
-    check_format(number, path)
-    return stored
+    if not isinstance(stored, dict) or "format" not in stored:
+        raise UsageError(f"{path} is damaged, or was not written by reidkit.")
+    return upgraded(stored, kind, path)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_stored(read_text(path, limit=2**34), path)
+def read_json(path: Path, kind: Format[Fields]) -> Fields:
+    return parse_stored(read_text(path, limit=2**34), path, kind)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any], kind: Format[Fields] = MODEL
+) -> None:
     packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as scratch:
+        scratch.touch()
+        usual = scratch.stat()
         try:
-            safetensors.torch.save_file(packed, scratch, {"reidkit": json.dumps({"format": FORMAT, **description})})
+            safetensors.torch.save_file(packed, scratch, {"reidkit": json.dumps(kind.stamp(description))})
         except safetensors.SafetensorError as error:
             raise UsageError(f"Could not write {path}: {error}. What was stored before is kept.") from None
         # safetensors ignores the umask, which would hide a model from the colleagues who can read its run.
-        scratch.chmod(scratch.parent.stat().st_mode & 0o666)
+        _copy_permissions(usual, scratch)
 
 
-def read_description(path: Path) -> dict[str, Any]:
+def read_description(path: Path, kind: Format[Fields] = MODEL) -> dict[str, Any]:
     """Of any safetensors file. It is empty unless reidkit wrote the file."""
     _require_file(path)
     try:
@@ -131,12 +135,22 @@ def read_description(path: Path) -> dict[str, Any]:
             text = (file.metadata() or {}).get("reidkit")
     except safetensors.SafetensorError as error:
         raise UsageError(f"{path} is damaged or is not a safetensors file: {error}") from None
-    return {} if text is None else parse_stored(text, path)
+    return {} if text is None else parse_stored(text, path, kind)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    description = read_description(path)
+def read_tensors(path: Path, kind: Format[Fields] = MODEL) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    description = read_description(path, kind)
     return safetensors.torch.load_file(path), description
+
+
+def _copy_permissions(source: os.stat_result, path: Path) -> None:
+    mode = stat.S_IMODE(source.st_mode)
+    if path.stat().st_gid != source.st_gid:
+        try:
+            shutil.chown(path, group=source.st_gid)
+        except PermissionError:  # Another group must not gain what was granted to that one.
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    path.chmod(mode)
 
 
 def _require_file(path: Path) -> None:

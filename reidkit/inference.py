@@ -21,7 +21,7 @@ from reidkit.data.images import to_unit_range
 from reidkit.data.records import check_modality
 from reidkit.errors import UsageError
 from reidkit.files import file_digest, read_tensors, write_tensors
-from reidkit.models import Architecture, Encoder
+from reidkit.models import Architecture, Backbone, Encoder
 from reidkit.models.folding import folded
 from reidkit.options import Size
 from reidkit.progress import progress
@@ -98,7 +98,7 @@ class Model:
     preprocessing: Preprocessing
     mirror: bool
     trained_on: Sequence[str] = ()
-    """Digests of its training images' files, so that it is never scored on those."""
+    """Digests of its training images' files and pixels, so that it is never scored on those."""
     digest: str = ""
     """Of the file that it was opened from."""
 
@@ -139,9 +139,9 @@ class Model:
             raise UsageError(f"{path} is not a reidkit model. Name a run folder, or its {MODEL_FILE}.")
         try:
             said = Description.model_validate(description)
-            factory = (registry or Registry.discover()).get("backbone", said.backbone["name"]).factory
             with torch.random.fork_rng([]):
-                encoder = Encoder(factory(**said.backbone["options"]), said.architecture, bf16=runtime.bf16)
+                backbone = _backbone(said.backbone, registry or Registry.discover(), path)
+                encoder = Encoder(backbone, said.architecture, bf16=runtime.bf16)
             encoder.load_state_dict(tensors)
         except (pydantic.ValidationError, KeyError, TypeError, RuntimeError) as error:
             raise UsageError(f"{path} is damaged, or does not fit the installed backbone: {error}") from None
@@ -157,6 +157,15 @@ def model_file(run: Path) -> Path:
     if run.is_dir() and not (run / MODEL_FILE).exists():
         raise UsageError(f"{run} has no {MODEL_FILE}. If its training was cut short, finish it with --resume.")
     return run / MODEL_FILE if run.is_dir() else run
+
+
+def _backbone(description: Mapping[str, Any], registry: Registry, path: Path) -> Backbone:
+    """Its options were stored as a config holds them, so they are read back into their declared types as one."""
+    from reidkit.config.layers import Layer  # The config package imports this module.
+    from reidkit.config.schema import Schema
+
+    factory, options = registry.get("backbone", description["name"]).factory, {**description["options"]}
+    return Schema(registry).instance(factory, [Layer(options, str(path))], "model").built
 
 
 def _batch_size(device: torch.device) -> int:

@@ -1,8 +1,12 @@
 """Components by kind and name, gathered from plugins."""
 
+import hashlib
+import inspect
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pluggy
@@ -84,8 +88,33 @@ class Registry:
             raise UsageError(f"There is no {kind} named '{name}'. {suggest(name, known)}{broken}")
         return found[0]
 
+    def outside_code(self, factories: Collection[Factory]) -> dict[str, str]:
+        """A digest of the source of each of these components that does not ship with reidkit."""
+        return {
+            f"{each.kind} '{each.name}'": hashlib.sha256(repr(_source(each.factory)).encode()).hexdigest()[:16]
+            for components in self._components.values()
+            for each in components
+            if each.factory in factories and "(reidkit " not in each.plugin
+        }
+
     def name_of(self, kind: str, instance: object) -> str:
         for component in self.components(kind):
             if component.factory is type(instance):
                 return component.name
         raise UsageError(f"{type(instance).__name__} is used as a default {kind}, but no plugin registers it.")
+
+
+def _source(factory: Factory) -> list[str]:
+    """The whole package or module that defines it. Of a script, which holds much else, only its own definition."""
+    factory = getattr(factory, "func", factory)
+    package = sys.modules.get(str(factory.__module__).partition(".")[0])
+    if package is not None and hasattr(package, "__path__"):
+        files = sorted(path for folder in package.__path__ for path in Path(folder).rglob("[!.]*.py"))
+    elif package is not None and package.__name__ != "__main__" and getattr(package, "__file__", None):
+        files = [Path(str(package.__file__))]
+    else:
+        try:
+            return [inspect.getsource(factory)]
+        except (OSError, TypeError):  # It was typed at a prompt.
+            return []
+    return [path.read_text(encoding="utf-8", errors="replace") for path in files if path.is_file()]

@@ -79,7 +79,7 @@ def test_the_otla_recipes_have_the_papers_settings(load):
         ("labeler.name=file", "labeler.path is required"),
         ("method.visible_view=[flip]", "'normalize' exactly once"),
         ("method.visible_view=[flop,normalize]", r"visible_view\[0\].*Did you mean 'flip'"),
-        ("format=2", "format"),
+        ("format=99", "format"),
     ],
 )
 def test_a_mistake_is_named_with_the_nearest_valid_choice(load, override, message):

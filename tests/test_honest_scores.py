@@ -1,5 +1,6 @@
 """Nothing stale, and no score on what a model has seen."""
 
+import json
 import shutil
 
 import pytest
@@ -7,8 +8,11 @@ import torch
 from PIL import Image
 
 from reidkit import UsageError, runs
+from reidkit.config import load_experiment
+from reidkit.evaluation import evaluate
 from reidkit.files import read_tensors, write_tensors
-from support import combination, results, write_manifest
+from reidkit.labeling import Dbscan
+from support import QUICK, combination, results, write_manifest
 
 REGDB = "projects/otla/regdb.yaml"
 UNTRAINED = ["labeler.name=truth", "train.epochs=0"]
@@ -106,3 +110,58 @@ def test_a_model_file_cannot_ask_for_a_pickle(train, cli, crops, tmp_path):
     torch.save(tensors, tmp_path / "weights.pth")
     with pytest.raises(UsageError, match="not a safetensors file"):
         train(*UNTRAINED, f"model.weights={tmp_path / 'weights.pth'}", name="other")
+
+
+def test_a_training_image_in_another_format_is_refused_in_training_and_in_scoring(train, crops, registry):
+    data = ["data.name=folder", f"data.root={crops}"]
+    manifest = write_manifest(crops)
+    run = train(*UNTRAINED, data=data)
+    Image.open(next(crops.glob("visible/cam1/0001*"))).save(crops / "copy.png")
+    manifest.write_text(manifest.read_text() + "copy.png,visible,cam1,0009,test\n")
+    with pytest.raises(UsageError, match=r"trained on 1 of these test images, such as copy\.png"):
+        runs.evaluate_run(run, registry=registry)
+    with pytest.raises(UsageError, match="The training set holds 1 of these"):
+        train(*UNTRAINED, data=data, name="other")
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_other_images_of_the_training_people_are_refused_but_not_another_sites(train, crops, registry, recorded):
+    header, *rows = write_manifest(crops).read_text().splitlines()
+    held_out = [row for row in rows if row.endswith("train") and row.split(",")[2] in ("cam1", "cam3")]
+    (crops / "manifest.csv").write_text("\n".join([header, *(row for row in rows if row not in held_out)]))
+    run = train(*UNTRAINED, data=["data.name=folder", f"data.root={crops}"])
+    if not recorded:
+        listing = json.loads((run / "inputs.json").read_text())["listing"]
+        (run / "inputs.json").write_text(json.dumps({"format": 1, "listing": listing}))
+    (crops / "other.csv").write_text("\n".join([header, *held_out]).replace(",train", ",test"))
+    with pytest.raises(UsageError, match="trained on 8 of these test people, such as '1'"):
+        runs.evaluate_run(run, [f"data.manifest={crops / 'other.csv'}"], registry=registry)
+
+    site = shutil.copytree(crops, crops.parent / "site")
+    for image in site.rglob("*.jpg"):
+        Image.open(image).transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(image)
+    assert runs.evaluate_run(run, [f"data.root={site}", f"data.manifest={site / 'other.csv'}"], registry=registry)
+
+
+@pytest.mark.parametrize("word", ["assigner.name=None", "method.name=None", "method.name=null", "assigner=None"])
+def test_a_null_name_does_not_keep_the_recipes_own(word, registry):
+    with pytest.raises(UsageError, match=rf"write {word.split('=')[0].split('.')[0]}\.name=none"):
+        load_experiment("projects/asm/toy.yaml", [word], registry)
+
+
+@pytest.mark.parametrize("cameras", [[0, 1], [1, 4]])
+def test_sysu_cameras_that_count_from_zero_are_refused(cameras):
+    tags = {"query_ids": [1, 2], "gallery_ids": [1, 2], "query_cameras": [2, 5], "gallery_cameras": cameras}
+    with pytest.raises(UsageError, match="If they count from 0, add 1"):
+        evaluate(torch.eye(2), torch.eye(2), **tags, protocol="sysu")
+
+
+def test_a_preview_runs_a_subclass_of_dbscan(registry, toy_root, tmp_path):
+    class Striped(Dbscan):
+        def __call__(self, features, samples):
+            return torch.arange(len(features)) % round(10 * self.eps)
+
+    registry.add("labeler", "striped", Striped)
+    words = [*QUICK, "model.backbone=tiny", "labeler.name=striped", "data.scale=tiny", f"data.root={toy_root}"]
+    rows = runs.preview_labels("projects/otla/toy.yaml", words, eps=[0.3, 0.7], output=tmp_path, registry=registry)
+    assert [row["clusters"] for row in rows] == [3, 7]

@@ -1,3 +1,4 @@
+import importlib
 import json
 import statistics
 
@@ -89,3 +90,17 @@ def test_a_run_gives_the_figures_that_it_has_data_for(train, registry, method, m
     written = draw([train(*combination("dbscan", method))], registry=registry)
     assert [path.stem for path in written] == ["labels", *more, "tsne", "clusters"]
     assert all(len(Image.open(path).getcolors(2**24)) > 20 for path in written)
+
+
+def test_a_finished_run_is_not_reported_for_a_plugin_that_has_changed(reproduce, registry, tmp_path, monkeypatch):
+    (package := tmp_path / "best_match").mkdir()
+    (package / "rule.py").write_text("def choose(scores):\n    return scores.argmax(1)\n")
+    (package / "__init__.py").write_text("from best_match.rule import choose\ndef make():\n    return choose\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    registry.add("assigner", "best", importlib.import_module("best_match").make)
+    words = ["labeler.epochs=0", "train.epochs=1", "assigner.name=best"]
+    one = {"rows": ["no modality loss"], "trials": [1]}
+    assert reproduce(*words, **one) == reproduce(*words, **one)
+    (package / "rule.py").write_text("def choose(scores):\n    return scores.argmin(1)\n")
+    with pytest.raises(UsageError, match="The code of the assigner 'best' has changed"):
+        reproduce(*words, **one)

@@ -1,8 +1,11 @@
 """What each command does. Each imports what it needs, so that --help does not wait for torch."""
 
 import json
+import math
+import os
 from argparse import Namespace
 from dataclasses import asdict
+from datetime import date
 from pathlib import Path
 
 import reidkit
@@ -31,6 +34,29 @@ def toy(args: Namespace) -> None:
 
     write_toy(args.folder, args.scale, args.seed)
     print(f"The {args.scale} toy set is in {args.folder}, in SYSU-MM01's layout.")
+
+
+def cache(args: Namespace) -> None:
+    from tabulate import tabulate
+
+    from reidkit.data.cache import clear, folder, prune
+
+    if args.clear:
+        print(f"Removed {clear() / 1e6:,.1f} MB from {folder()}.")
+        return
+    rows = [
+        (
+            os.path.commonpath(entry.paths),
+            len(entry.digests),
+            f"{entry.size[0]}x{entry.size[1]} {entry.interpolation}",
+            math.prod(entry.shape) / 1e6,
+            date.fromtimestamp(entry.used),
+        )
+        for entry in prune()
+    ]
+    if rows:
+        print(tabulate(rows, ("Source", "Images", "Size", "MB", "Last used"), floatfmt=",.1f"), end="\n\n")
+    print(f"{folder()} holds {sum(row[1] for row in rows):,} decoded images.")
 
 
 def label(args: Namespace) -> None:
@@ -70,13 +96,15 @@ def report(args: Namespace) -> None:
 def embed(args: Namespace) -> None:
     import numpy as np
 
-    from reidkit.files import FORMAT, replacing, require_suffix
+    from reidkit.files import replacing, require_suffix
+    from reidkit.formats import VECTORS
 
     require_suffix(args.output, ".npz")
     model, paths = reidkit.load(args.run, device=args.device, precision=args.precision), _images(args)
     with replacing(args.output) as scratch, scratch.open("wb") as file:
         vectors, names = model.embed(paths, modality=args.modality).numpy(), list(map(str, paths))
-        np.savez(file, embeddings=vectors, paths=names, modality=args.modality, model=model.digest, format=FORMAT)
+        about = VECTORS.stamp({"modality": args.modality, "model": model.digest})
+        np.savez(file, embeddings=vectors, paths=names, **about)
     print(f"{args.output} holds {len(paths):,} vectors of width {vectors.shape[1]}.")
 
 

@@ -46,6 +46,10 @@ class Experiment(Scoring):
     assigner: Assigner | TrueAssigner | NoAssigner
     method: CrossModal | NoMethod
     read_source: Callable[[], Dataset] | None
+    layers: Sequence[Layer]
+    """What it was configured from."""
+    factories: Sequence[Factory]
+    """Of its components, nested ones included."""
 
     @property
     def last_procedure(self) -> Procedure:
@@ -63,16 +67,20 @@ class Experiment(Scoring):
         return encoder.to(self.runtime.device)
 
 
-def configure(layers: Sequence[Layer], registry: Registry) -> Experiment:
-    """Check every key, name and value, and build the components. No data is read."""
+def configure(layers: Sequence[Layer], registry: Registry, *, carry_over: bool = True) -> Experiment:
+    """Check every key, name and value, and build the components. No data is read.
+
+    With `carry_over`, the self-training's keys survive a switch among plain labelers.
+    """
     builder = _Builder(layers, registry)
     scoring = builder.scoring()
     model = builder.model()
     method = builder.method()
-    labeler = builder.labeler(method)
+    labeler = builder.labeler(method, carry_over)
     assigner = builder.assigner(method)
     read_source = builder.source(labeler[0])
-    return Experiment(builder.config(), *scoring, *model, *labeler, assigner, method, read_source)
+    origin = layers, builder.schema.used
+    return Experiment(builder.config(), *scoring, *model, *labeler, assigner, method, read_source, *origin)
 
 
 def configure_scoring(layers: Sequence[Layer], registry: Registry) -> Scoring:
@@ -125,7 +133,7 @@ class _Builder:
             self.tree["train"] |= _length(self.tree["train"], method)
         return method
 
-    def labeler(self, method: CrossModal | NoMethod) -> tuple[Any, Procedure]:
+    def labeler(self, method: CrossModal | NoMethod, carry_over: bool) -> tuple[Any, Procedure]:
         layers = self._section("labeler", "name")
         component, kept = self.schema.choose("labeler", layers, "labeler")
         length, _ = self._keys(Length, layers, "labeler")
@@ -136,7 +144,8 @@ class _Builder:
         else:
             training = method.self_training
             others += options_of(type(training))
-            kept = [*only(self._of_plain_labelers(layers[: len(layers) - len(kept)]), others[1:]), *kept]
+            if carry_over:
+                kept = [*only(self._of_plain_labelers(layers[: len(layers) - len(kept)]), others[1:]), *kept]
             # Another method's first stage may have had keys that this one's lacks.
             stale = [layer for layer in kept if layer.rank < self.switch_rank]
             kept = [*only(stale, [*others, *options_of(factory)]), *kept[len(stale) :]]

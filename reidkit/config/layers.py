@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from reidkit import formats
 from reidkit.errors import UsageError, suggest
 from reidkit.files import read_text
 
@@ -16,6 +17,7 @@ MAX_VALUES = 20_000
 MAX_FILES = 64
 MAX_DEPTH = 32
 NULLS = ("", "~", "null", "Null", "NULL")
+COMMAND_LINE, OVERRIDES = "the command line", "the overrides"
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE if (_PACKAGE / "projects").is_dir() else _PACKAGE.parent
@@ -99,6 +101,8 @@ def read_layers(name: str | Path, count_images: Callable[[], int] = lambda: 0) -
         tree = parse(read_text(path, limit=MAX_BYTES), str(path)) or {}
         if not isinstance(tree, dict):
             raise UsageError(f"{path} must be YAML with `key: value` lines.")
+        if "format" in tree:
+            tree = _as_text(formats.upgraded(tree, formats.CONFIG, path))
         bases = tree.pop("_BASE_", None) or []
         bases = bases if isinstance(bases, list) else [bases]
         if sizes := tree.pop("_BY_SIZE_", None):
@@ -116,7 +120,7 @@ def read_layers(name: str | Path, count_images: Callable[[], int] = lambda: 0) -
 def read_overrides(words: Overrides) -> Layer:
     """`key=value` words, or `key value` pairs, as one layer. So only repeats of one key depend on their order."""
     if isinstance(words, Mapping):
-        return Layer(_nest(list(_as_text(words).items()), "the overrides"), "the overrides")
+        return Layer(_nest(list(_as_text(words).items()), OVERRIDES), OVERRIDES)
     pairs, remaining = [], iter([words] if isinstance(words, str) else words)
     for word in remaining:
         key, equals, text = word.partition("=")
@@ -124,7 +128,7 @@ def read_overrides(words: Overrides) -> Layer:
         if value is None:
             raise UsageError(f"The override '{word}' has no value. Write {word}=VALUE.")
         pairs.append((key, None if value in (*NULLS, "None") else value))
-    return Layer(_nest(pairs, "the command line"), "the command line")
+    return Layer(_nest(pairs, COMMAND_LINE), COMMAND_LINE)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -133,6 +137,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def keys_set_by_user(layers: Sequence[Layer]) -> set[str]:
+    """The dotted keys of the overrides, and of every file that is not a packaged recipe."""
+    packaged = tuple(str(RECIPES / folder) for folder in ("projects", "configs"))
+    return {key for layer in layers if not layer.source.startswith(packaged) for key in flatten(layer.value)}
 
 
 def _as_text(value: Any) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from reidkit.config.experiment import Experiment, Scoring, configure, configure_scoring
-from reidkit.config.layers import RECIPES, Layer, Overrides, flatten, read_layers, read_overrides
+from reidkit.config.layers import Layer, Overrides, keys_set_by_user, read_layers, read_overrides
 from reidkit.config.schema import last_name, only
 from reidkit.data import MODALITIES, Dataset
 from reidkit.errors import UsageError, suggest
@@ -46,8 +46,7 @@ def load_scoring(stored_config: Path, overrides: Overrides, registry: Registry) 
 
 
 def _point_out_batches(layers: Sequence[Layer]) -> None:
-    packaged = tuple(str(RECIPES / folder) for folder in ("projects", "configs"))
-    keys = {key for layer in layers if not layer.source.startswith(packaged) for key in flatten(layer.value)}
+    keys = keys_set_by_user(layers)
     for stage, steps in (("labeler", "labeler.steps"), ("method", "train.steps")):
         changed = [key for key in keys if key.startswith(f"{stage}.") and key.endswith(BATCH_KEYS)]
         if changed and f"{stage}.optimizer.lr" not in keys:

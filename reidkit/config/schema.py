@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from reidkit.augmentation import Named
-from reidkit.config.layers import Layer
+from reidkit.config.layers import COMMAND_LINE, OVERRIDES, Layer
 from reidkit.config.values import as_list, coerce, is_plain, plain
 from reidkit.errors import UsageError, suggest
 from reidkit.options import Kind
@@ -89,6 +89,8 @@ def check_keys(layers: Sequence[Layer], valid: Collection[str], key: str) -> Non
 class Schema:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
+        self.used: list[Factory] = []
+        """Every factory that has been given arguments."""
 
     def describe(self, annotation: Any, value: Any) -> Any:
         """A default as config would spell it. A default component's attributes must mirror its arguments."""
@@ -108,6 +110,7 @@ class Schema:
         self, kind: str, layers: Sequence[Layer], key: str, *, name_key: str = "name", fallback: str | None = None
     ) -> tuple[Component, list[Layer]]:
         """The component last named, and the layers that apply to it: a change of name drops the earlier ones."""
+        self._refuse_null(kind, layers, key, name_key)
         naming: Layer | None = None
         kept: list[Layer] = []
         for layer in mappings(layers, key, name_key):
@@ -126,6 +129,7 @@ class Schema:
 
     def arguments(self, factory: Factory, layers: Sequence[Layer], key: str, others: Collection[str] = ()) -> Resolved:
         """The factory's keyword arguments. The layers may also hold the keys in `others`."""
+        self.used.append(factory)
         options = options_of(factory)
         if clash := options.keys() & others:
             raise UsageError(
@@ -176,6 +180,21 @@ class Schema:
         except ValueError as error:
             raise UsageError(f"{key}={last.value!r:.80} (in {last.source}) is not valid: {error}.") from None
         return Resolved(plain(built) if trees is None else trees, built)
+
+    def _refuse_null(self, kind: str, layers: Sequence[Layer], key: str, name_key: str) -> None:
+        """A null name could mean `none` or the default, and an ablation would be wrong under either guess."""
+        # In a file, a null section is only an empty one.
+        words = [
+            layer._replace(value={name_key: None})
+            if layer.value is None and layer.source in (COMMAND_LINE, OVERRIDES)
+            else layer
+            for layer in layers
+        ]
+        for last in section(mappings(words, key, name_key), name_key)[-1:]:
+            if last.value is None:
+                names = self._names(kind)
+                hint = f"For no {kind}, write {key}.{name_key}=none." if "none" in names else suggest("", names)
+                raise UsageError(f"{key}.{name_key} is not set: it is null in {last.source}. {hint}")
 
     def _names(self, kind: str) -> set[str]:
         return {component.name for component in self.registry.components(kind)}

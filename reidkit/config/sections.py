@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from reidkit import formats
 from reidkit.extras import import_extra
 from reidkit.models import Architecture
 from reidkit.models.weights import Weights
@@ -13,10 +14,14 @@ from reidkit.runtime import Precision
 
 @dataclass(frozen=True)
 class RunKeys:
-    format: Literal[1] = 1
+    format: int = formats.CONFIG.version
     device: str = "auto"
     precision: Precision = "auto"
     seed: Natural = 0
+
+    def __post_init__(self) -> None:
+        if self.format != formats.CONFIG.version:
+            raise ValueError("format is the version of a stored config, and cannot be overridden.")
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,8 @@ def score_galleries(
     """Each gallery is a choice of the entries, so all share one product. With no `columns`, the rows are distances."""
     pieces: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in galleries]
     rules = rules_of(protocol)
+    if protocol == "sysu":
+        _check_sysu_cameras(*(set(tags.cameras.unique().tolist()) for tags in (queries, entries)))
     # The product runs best on many rows at once, and the ranking on few.
     for block in row_blocks(len(rows), len(entries.ids) // 4):
         distances, asked = (
@@ -138,6 +140,17 @@ def score_galleries(
             for part in row_blocks(len(distances), 4 * len(offered.ids), rows.device):
                 own.append(_score(distances[part, chosen], asked.at((part, None)), offered, rules))
     return [_summarise(own, len(rows), protocol, max_rank) for own in pieces]
+
+
+def _check_sysu_cameras(query: set[int], gallery: set[int]) -> None:
+    """The protocol singles out cameras 2 and 3, so another numbering would give another score."""
+    # Counted from 0, the infrared cameras are 2 and 5. A gallery need not hold camera 0 to give that away.
+    shifted = query <= {2, 5} and gallery <= {1, 3, 4} and gallery != {3}
+    if shifted or min(query | gallery) < 1:
+        raise UsageError(
+            "The sysu protocol needs SYSU-MM01's own camera numbers, from 1 to 6 with 3 and 6 infrared. The queries "
+            f"have {sorted(query)} and the gallery has {sorted(gallery)}. If they count from 0, add 1."
+        )
 
 
 def _summarise(pieces: Sequence[tuple[Tensor, Tensor, Tensor]], count: int, protocol: str, max_rank: int) -> Scores:

@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib
 
+from reidkit import formats
 from reidkit.errors import UsageError
 from reidkit.figures import curves, pictures, sweeps
 from reidkit.files import read_json, replacing
@@ -28,7 +29,7 @@ def draw(folders: Sequence[Path], output: Path | None = None, *, registry: Regis
     first, written = folders[0], []
     with style():
         if (first / SUMMARY_FILE).is_file() and len(folders) == 1:
-            summary = read_json(first / SUMMARY_FILE)
+            summary = read_json(first / SUMMARY_FILE, formats.TABLE)
             figures = {"quality_and_accuracy": sweeps.quality_and_accuracy(summary), "sweeps": sweeps.sweeps(summary)}
         else:
             runs = [RunFolder(folder) for folder in folders]

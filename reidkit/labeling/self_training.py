@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from reidkit.augmentation import STANDARD_VIEW, Flip, Jitter, Named, Normalize, PadCrop, View
 from reidkit.data import ImageSet, Modality
+from reidkit.data.decoding import Interpolation
 from reidkit.inference import embed
 from reidkit.labeling.plain import Labeler, Samples, call_labeler
 from reidkit.labels import centroids, require_clusters
@@ -54,6 +55,7 @@ class DualTraining(SelfTraining):
     """Both spectra in one network, with two views of each visible image (Yang et al., ADCA, ACM MM 2022)."""
 
     size: Size = (288, 144)
+    test_interpolation: Interpolation | None = "lanczos"
     mirror: bool = True
     model: Architecture = Architecture(
         pooling="gem", neck_deviation=0.01, bn_group_size=128, two_stems=True, non_local=1

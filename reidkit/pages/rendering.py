@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from PIL import Image
 
+from reidkit import formats
 from reidkit.data.formats import read_image
 from reidkit.errors import UsageError
-from reidkit.files import FORMAT, write_text
+from reidkit.files import write_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +29,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def write_page(path: Path, template: str, **context: Any) -> None:
-    shared = {"format": FORMAT, "thumbnail": functools.cache(thumbnail)}
+    shared = {"format": formats.PAGE.version, "thumbnail": functools.cache(thumbnail)}
     write_text(path, _TEMPLATES.get_template(template).render(**shared, **context))
 
 

@@ -4,15 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from reidkit import formats
 from reidkit.config import Overrides, load_scoring, read_layers, read_overrides
 from reidkit.config.schema import last_name
+from reidkit.data import Dataset
 from reidkit.errors import UsageError
-from reidkit.files import FORMAT
 from reidkit.inference import Model
 from reidkit.labeling.table import read_labels
 from reidkit.registry import Registry
 from reidkit.runs.folder import RunFolder
-from reidkit.runs.inputs import digests, refuse_seen
+from reidkit.runs.inputs import digests, holds_training_images, names_of, refuse_seen, training_people
 from reidkit.runs.scorer import Scorer, versions
 
 
@@ -28,13 +29,14 @@ def evaluate_run(run: str | Path, overrides: Overrides = (), *, registry: Regist
     # The label file is all that tells of the training images where the model does not remember them.
     by_name = read_labels(folder.labels) if same_set and not model.trained_on else {}
     test = digests(dataset, dataset.test)
-    seen = [*model.trained_on, *(digest for record, digest in test.items() if record.path in by_name)]
+    seen = [*model.trained_on, *(digest.file for record, digest in test.items() if record.path in by_name)]
     refuse_seen("The model trained on", seen, dataset, test)
+    _refuse_trained_people(folder, dataset, registry)
     named = read_overrides(overrides).value.get("data")
     size = scoring.config.data.size if isinstance(named, dict) and "size" in named else None
     preprocessing = replace(model.preprocessing, size=(size[0], size[1])) if size else model.preprocessing
     return {
-        "format": FORMAT,
+        "format": formats.RESULTS.version,
         "results": Scorer(scoring, dataset, preprocessing).score(model.encoder, model.mirror),
         "data": {"name": scoring.config.data.name, **dataset.details, "fingerprint": dataset.fingerprint()},
         "size": list(preprocessing.size),
@@ -43,3 +45,23 @@ def evaluate_run(run: str | Path, overrides: Overrides = (), *, registry: Regist
         "versions": versions(),
         "run": str(folder.path),
     }
+
+
+def _refuse_trained_people(folder: RunFolder, dataset: Dataset, registry: Registry) -> None:
+    """A name means one person only within one set: another site may also number its people 1, 2, 3."""
+    if not (dataset.names and folder.inputs.exists()):
+        return
+    inputs = folder.read_inputs()
+    people = inputs["people"]
+    if people is None:
+        # The run is older than this record, so its own manifest has to tell, if that is still there.
+        try:
+            people = training_people(load_scoring(folder.config, (), registry).read_data())
+        except UsageError:
+            return
+    both = names_of(dataset, dataset.test).intersection(people)
+    if both and holds_training_images(dataset, inputs["listing"]):
+        raise UsageError(
+            f"The model trained on {len(both)} of these test people, such as '{min(both)}', so the score would be "
+            "false. If they are other people, give them other names, or a data.root of their own."
+        )

@@ -1,6 +1,6 @@
 """The run folder."""
 
-import json
+import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,11 +11,25 @@ from typing import Any
 import yaml
 from yacs.config import CfgNode
 
+from reidkit import formats
 from reidkit.config.layers import MAX_BYTES, flatten, parse
+from reidkit.config.resuming import Begun
 from reidkit.errors import UsageError
-from reidkit.files import FORMAT, held, parse_stored, read_json, read_text, remove_partial, replacing, write_text
+from reidkit.files import (
+    file_digest,
+    held,
+    parse_stored,
+    read_json,
+    read_text,
+    remove_partial,
+    replacing,
+    write_json,
+    write_text,
+)
 from reidkit.inference import MODEL_FILE
 from reidkit.runs.inputs import Inputs
+
+logger = logging.getLogger(__name__)
 
 FREE_ON_RESUME = (
     "device",
@@ -78,6 +92,13 @@ class RunFolder:
         ]
         return bool(stored) or (self.config.exists() and not self.inputs.exists())
 
+    def begun(self) -> Begun | None:
+        """What a run with progress was trained under."""
+        if not (self.config.exists() and self.has_progress()):
+            return None
+        # Only 0.1.0 wrote no inputs.json.
+        return Begun(self._stored_config(), carry_over=self.inputs.exists())
+
     def check(self, config: CfgNode, resume: bool) -> None:
         """Refuse to overwrite anything, or to continue a run under other settings."""
         if self.path.exists() and not self.path.is_dir():
@@ -108,23 +129,37 @@ class RunFolder:
             remove_partial(self.path)
             remove_partial(self.checkpoints)
             if not self.has_progress():
-                write_text(self.inputs, json.dumps({"format": FORMAT, "listing": inputs.listing}, indent=0))
+                stored = {"listing": inputs.listing, "people": inputs.people, "code": inputs.code}
+                write_json(self.inputs, stored, formats.INPUTS)
                 self.write_config(config)
-            elif self.inputs.exists() and (changes := inputs.changes_from(read_json(self.inputs)["listing"])):
+            elif self.inputs.exists() and (changes := inputs.changes_from(self.read_inputs()["listing"])):
                 raise UsageError(f"The data set has changed since {self.path} began, so it cannot resume: {changes}.")
             yield
+
+    def check_code(self, code: Mapping[str, str]) -> None:
+        """Refuse to pass off what an earlier version of a plugin trained as this one's work."""
+        before = self.read_inputs()["code"] if self.inputs.exists() and self.has_progress() else {}
+        if changed := [name for name, digest in code.items() if before.get(name, digest) != digest]:
+            raise UsageError(
+                f"The code of the {min(changed)} has changed since {self.path} began. To train it again, move that "
+                "folder away or choose another --output."
+            )
+
+    def read_inputs(self) -> dict[str, Any]:
+        return read_json(self.inputs, formats.INPUTS)
 
     def finished_as(self, config: CfgNode) -> bool:
         return self.results.exists() and self._stored_config() == _plain(config)
 
     def read_results(self) -> dict[str, Any]:
-        results = read_json(self.results)
+        results = read_json(self.results, formats.RESULTS)
         if missing := [key for key in RESULT_KEYS if key not in results]:
             raise UsageError(f"{self.results} lacks '{missing[0]}'. Delete it, and --resume writes it again.")
         return results
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return [parse_stored(line, self.metrics) for line in read_text(self.metrics).splitlines() if line.strip()]
+        lines = read_text(self.metrics).splitlines()
+        return [parse_stored(line, self.metrics, formats.LOG) for line in lines if line.strip()]
 
     def copy_labeling(self, other: "RunFolder") -> None:
         for checkpoint in other.checkpoints.glob("labeler*.safetensors"):
@@ -135,16 +170,22 @@ class RunFolder:
     def write_config(self, config: CfgNode) -> None:
         write_text(self.config, config.dump(sort_keys=False, allow_unicode=True, default_flow_style=None, width=120))
 
-    def write_results(self, results: Mapping[str, Any]) -> None:
-        write_text(self.results, json.dumps(results, indent=2) + "\n")
+    def keep_edited_labels(self, written: str | None) -> None:
+        """Copy labels.csv aside, unless it still has the digest that it was `written` with."""
+        if self.labels.exists() and file_digest(self.labels) != written:
+            kept = next(path for number in count(1) if not (path := self.path / f"labels-kept-{number}.csv").exists())
+            with replacing(kept) as scratch:
+                shutil.copy2(self.labels, scratch)
+            logger.warning("%s may hold corrections, so it is kept as %s.", self.labels, kept.name)
 
     def _stored_config(self) -> dict[str, Any]:
         if not isinstance(parse(text := read_text(self.config, limit=MAX_BYTES), str(self.config)), dict):
             raise UsageError(f"{self.config} is damaged, so the run cannot resume.")
         try:
-            return yaml.safe_load(text)
+            stored = yaml.safe_load(text)
         except (yaml.YAMLError, ValueError) as error:
             raise UsageError(f"{self.config} is damaged, so the run cannot resume: {error}") from None
+        return formats.upgraded(stored, formats.CONFIG, self.config)
 
 
 def default_folders(config: str | Path, ending: str = "") -> Iterator[Path]:

@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from reidkit import formats
 from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.evaluation import label_agreement
-from reidkit.files import FORMAT, write_text
+from reidkit.files import write_text
 from reidkit.models import Encoder
 from reidkit.runs.board import Board
 from reidkit.runs.diagnostics import diagnose
@@ -66,7 +67,7 @@ class Monitor:
         self.logs[stage] = position.log
         if not current_team().leads:
             return
-        entries = ({"format": FORMAT, "stage": name, **entry} for name, log in self.logs.items() for entry in log)
+        entries = (formats.LOG.stamp({"stage": name, **entry}) for name, log in self.logs.items() for entry in log)
         write_text(self.folder.metrics, "".join(json.dumps(entry) + "\n" for entry in entries))
         if self.board:
             self.board.record(stage, position.log)

@@ -9,15 +9,16 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from reidkit import formats
 from reidkit.config import Experiment, Overrides, load_experiment
 from reidkit.config.layers import flatten
+from reidkit.config.resuming import as_begun
 from reidkit.crossmodal import CrossModal, Handover, NoAssigner, TrueAssigner
 from reidkit.data import UNKNOWN, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
-from reidkit.files import FORMAT
 from reidkit.inference import Model
 from reidkit.labeling import FixedLabels, GivenLabeler, Labeler, SelfTraining, TrueLabeler
-from reidkit.labeling.table import write_labels
+from reidkit.labeling.table import labels_digest
 from reidkit.labels import renumber, require_clusters
 from reidkit.registry import Registry
 from reidkit.runs.board import Board
@@ -26,6 +27,7 @@ from reidkit.runs.folder import RunFolder
 from reidkit.runs.inputs import Inputs
 from reidkit.runs.monitor import Monitor
 from reidkit.runs.scorer import Scorer, versions
+from reidkit.runs.storing import store
 from reidkit.team import current_team, joined
 from reidkit.training import Method, Procedure, Source, Stage, TrainedLabeler
 from reidkit.training.loop import Loop
@@ -56,6 +58,8 @@ def train(
     runtime = experiment.runtime
     with runtime.borrowed(), runtime.advising(), joined(runtime.device) as team, ExitStack() as claim:
         folder = RunFolder(Path(team.decide(lambda: str(output or RunFolder.default(Path(config), resume).path))))
+        if resume:
+            experiment = as_begun(experiment, team.decide(folder.begun), registry)
         team.decide(lambda: folder.check(experiment.config, resume))
         if resume and not folder.config.exists():
             logger.info("%s has no run to resume, so a new one starts.", folder.path)
@@ -76,7 +80,7 @@ class Run:
         counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in spectra)
         logger.info("Training on %s images (%s, %s) into %s", counts, runtime.device, runtime.precision, folder.path)
         source = self._read_source()
-        self.inputs = Inputs.take(self.config, dataset, source)
+        self.inputs = Inputs.take(self.config, dataset, source, registry.outside_code(experiment.factories))
         settings = {key: value for key, value in flatten(self.config).items() if not Path(str(value)).is_absolute()}
         current_team().require_same("settings", repr([settings, runtime.precision]))
         current_team().require_same("data", self.inputs.digest())
@@ -89,7 +93,7 @@ class Run:
         experiment.encoder(experiment.labeler_procedure.model, "none")
         runtime.reseed(self.config.seed, "untrained")
         untrained = experiment.encoder(last.model)
-        self.scorer = Scorer(experiment, dataset, last.preprocessing)
+        self.scorer = Scorer(experiment, dataset, last.test_preprocessing)
         # Decoded now, so that a corrupt file is found before the labeler's hours of training.
         self.images = {modality: self._load(dataset, last, modality) for modality in spectra}
         self.untrained = self.scorer.score(untrained, last.mirror)
@@ -106,21 +110,10 @@ class Run:
         return results
 
     def _store(self, method: Method, results: dict[str, Any]) -> None:
-        experiment, folder, last = self.experiment, self.folder, self.experiment.last_procedure
-        model = Model(
-            method.encoder, experiment.backbone_description, last.preprocessing, last.mirror, self.inputs.trained_on
-        )
-        # Results go first and come back last, so that they never describe another model than the one beside them.
-        folder.results.unlink(missing_ok=True)
-        folder.report.unlink(missing_ok=True)
-        folder.write_config(self.config)
-        write_labels(folder.labels, self.dataset, method.labels())
-        model.save(folder.model)
-        folder.write_results(results)
-        if self.config.train.report:
-            from reidkit.runs.reporting import report_finished  # It loads matplotlib, which takes a second.
-
-            report_finished(folder, experiment, model)
+        experiment, last = self.experiment, self.experiment.last_procedure
+        backbone, trained_on = experiment.backbone_description, self.inputs.trained_on
+        model = Model(method.encoder, backbone, last.test_preprocessing, last.mirror, trained_on)
+        store(self.folder, experiment, self.dataset, model, method.labels(), results)
 
     def _read_source(self) -> Dataset | None:
         if self.experiment.read_source is None:
@@ -203,10 +196,11 @@ class Run:
         names = {"labeler": config.labeler.name, "assigner": config.assigner.name, "method": config.method.name}
         names |= {"dataset": config.data.name, "evaluator": config.evaluation.name, "backbone": config.model.backbone}
         return {
-            "format": FORMAT,
+            "format": formats.RESULTS.version,
             "results": self.scorer.score(method.encoder, experiment.last_procedure.mirror),
             "untrained": self.untrained,
             "labels": diagnose(self.dataset, method),
+            "labels_file": labels_digest(self.dataset, method.labels()),
             "setting": self._setting(),
             "source": config.source.name,
             "checkpoint": "last epoch",

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from reidkit.clustering import dbscan
-from reidkit.config import Experiment, Overrides, load_experiment
+from reidkit.config import Experiment, Overrides, configure, load_experiment, read_overrides
 from reidkit.data import Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
 from reidkit.inference import embed
-from reidkit.labeling import GivenLabeler, JaccardOptions, Samples, call_labeler
+from reidkit.labeling import Dbscan, GivenLabeler, JaccardOptions, Samples, call_labeler
 from reidkit.labeling.table import write_labels
 from reidkit.labels import renumber
 from reidkit.pages.clusters import write_cluster_page
@@ -33,7 +33,8 @@ def preview_labels(
     registry: Registry | None = None,
 ) -> list[dict[str, Any]]:
     """Do what `reidkit label` does. Returns a row for each eps and spectrum, with its counts and files."""
-    experiment = load_experiment(config, overrides, registry or Registry.discover())
+    registry = registry or Registry.discover()
+    experiment = load_experiment(config, overrides, registry)
     radii = _radii(experiment, eps)
     folder = Path(output) if output else next(path for path in default_folders(config, "-labels") if not path.exists())
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -41,7 +42,7 @@ def preview_labels(
     dataset, spectra = experiment.read_data(), experiment.method.spectra
     dataset.require_training(spectra)
     with experiment.runtime.borrowed():
-        labelings = {modality: _label(experiment, dataset, modality, radii) for modality in spectra}
+        labelings = {modality: _label(experiment, dataset, modality, radii, registry) for modality in spectra}
     rows = []
     for radius in radii:
         name = "labels" if radius is None else f"eps-{radius}"
@@ -58,7 +59,8 @@ def preview_labels(
 
 def _radii(experiment: Experiment, given: Sequence[float]) -> Sequence[float | None]:
     labeler, name = experiment.labeler, experiment.config.labeler.name
-    if not isinstance(labeler, JaccardOptions):
+    tunable = isinstance(labeler, TrainedLabeler) or "eps" in experiment.config.labeler
+    if not (isinstance(labeler, JaccardOptions) and tunable):
         if isinstance(labeler, TrainedLabeler):
             raise UsageError(f"labeler.name={name} labels only by training. Add labeler.name=dbscan for a preview.")
         if given:
@@ -71,7 +73,7 @@ def _radii(experiment: Experiment, given: Sequence[float]) -> Sequence[float | N
 
 
 def _label(
-    experiment: Experiment, dataset: Dataset, modality: Modality, radii: Sequence[Any]
+    experiment: Experiment, dataset: Dataset, modality: Modality, radii: Sequence[Any], registry: Registry
 ) -> Mapping[float | None, Tensor]:
     labeler: Any = experiment.labeler
     if isinstance(labeler, GivenLabeler):
@@ -81,7 +83,15 @@ def _label(
     # The seed of a plain labeler's stage, so that these are the labels of its first epoch.
     runtime.reseed(experiment.config.seed, "labeler")
     features = embed(experiment.encoder(procedure.model), images, mirror=procedure.mirror)
-    if not isinstance(labeler, JaccardOptions):
-        return {None: call_labeler(labeler, features, Samples(images.cameras, modality)).cpu()}
-    graph = labeler.graph(features, max(radii))
-    return {radius: renumber(dbscan(graph, eps=radius, min_samples=labeler.min_samples)).cpu() for radius in radii}
+    if type(labeler) is Dbscan or isinstance(labeler, TrainedLabeler):
+        graph = cast(JaccardOptions, labeler).graph(features, max(radii))
+        least = experiment.config.labeler.min_samples
+        return {radius: renumber(dbscan(graph, eps=radius, min_samples=least)).cpu() for radius in radii}
+    # Any other labeler, a subclass of Dbscan included, may do more than cut one graph at each radius.
+    samples = Samples(images.cameras, modality)
+    return {radius: call_labeler(_with_eps(experiment, radius, registry), features, samples).cpu() for radius in radii}
+
+
+def _with_eps(experiment: Experiment, eps: float | None, registry: Registry) -> Any:
+    changes = read_overrides({} if eps is None else {"labeler.eps": eps})
+    return configure([*experiment.layers, changes], registry).labeler

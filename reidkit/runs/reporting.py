@@ -1,13 +1,14 @@
 """A run's report.html."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from reidkit.config import Overrides, Scoring, load_scoring
-from reidkit.data import MODALITIES
+from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.errors import UsageError
 from reidkit.figures import curves, style
 from reidkit.files import read_text, require_suffix
@@ -41,7 +42,8 @@ def report(
         return page
     scoring = load_scoring(folder.config, overrides, registry)
     try:
-        write_report(folder, page, _examples(folder, scoring, Model.open(folder.path, scoring.runtime, registry)))
+        model, dataset = Model.open(folder.path, scoring.runtime, registry), scoring.read_data()
+        write_report(folder, page, examples_of(scoring, model, dataset, _stored_labels(folder, dataset)))
     except UsageError as error:
         raise UsageError(f"{error} For a report without the images, add --no-pictures.") from None
     return page
@@ -62,21 +64,22 @@ def write_report(folder: RunFolder, page: Path, examples: dict[str, Any] | None 
     write_page(page, "report.html", title=folder.path.resolve().name, **tables, **context)
 
 
-def report_finished(folder: RunFolder, scoring: Scoring, model: Model) -> None:
-    write_report(folder, folder.report, _examples(folder, scoring, model))
-
-
-def _examples(folder: RunFolder, scoring: Scoring, model: Model) -> dict[str, Any]:
-    dataset, by_path = scoring.read_data(), read_labels(folder.labels)
+def _stored_labels(folder: RunFolder, dataset: Dataset) -> dict[Modality, Tensor]:
+    by_path = read_labels(folder.labels)
     labels = {
         modality: torch.tensor(
             [by_path.get(record.path, -1) for record in dataset.training(modality)], dtype=torch.long
         )
         for modality in MODALITIES
     }
-    labelled = {modality: values for modality, values in labels.items() if (values >= 0).any()}
-    if not labelled and max(by_path.values()) >= 0:
+    if not any((values >= 0).any() for values in labels.values()) and max(by_path.values()) >= 0:
         raise UsageError(f"{dataset.root} does not hold the images that {folder.path} trained on.")
+    return labels
+
+
+def examples_of(scoring: Scoring, model: Model, dataset: Dataset, labels: Mapping[Modality, Tensor]) -> dict[str, Any]:
+    """The report's pictures."""
+    labelled = {modality: values.cpu() for modality, values in labels.items() if (values >= 0).any()}
     examples = {"root": dataset.root, "sheets": contact_sheets(dataset, labelled, largest=2, others=6)}
     if searches := scoring.evaluator(dataset):
         found = retrievals(model, dataset, searches[0])
@@ -85,7 +88,7 @@ def _examples(folder: RunFolder, scoring: Scoring, model: Model) -> dict[str, An
         return examples | {"retrievals": {"mode": searches[0].mode, **chosen}}
     if len(labelled) < len(MODALITIES):
         return examples
-    pairs, possible = mutual_matches(model, dataset, labels)
+    pairs, possible = mutual_matches(model, dataset, labelled)
     return examples | {"mutual": {"pairs": _spread(pairs), "found": len(pairs), "possible": possible}}
 
 

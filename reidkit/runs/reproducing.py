@@ -11,11 +11,13 @@ from typing import Any, Literal, NamedTuple
 import pydantic
 from yacs.config import CfgNode
 
+from reidkit import formats
 from reidkit.config import Experiment, load_experiment, read_layers, read_overrides
 from reidkit.config.layers import MAX_BYTES, locate, parse
+from reidkit.config.resuming import as_begun
 from reidkit.config.schema import last_name
 from reidkit.errors import UsageError, suggest
-from reidkit.files import FORMAT, read_text, write_text
+from reidkit.files import read_text, write_json
 from reidkit.registry import Registry
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.pipeline import train
@@ -62,6 +64,7 @@ class Job(NamedTuple):
     folder: RunFolder
     settings: CfgNode
     labeling_key: str
+    code: Mapping[str, str]
 
 
 def read_table(path: Path) -> Table:
@@ -96,6 +99,7 @@ def reproduce(
     jobs = list(plan_jobs(spec, path, overrides, roots, folder, registry))
     for job in jobs:
         job.folder.check(job.settings, resume=True)
+        job.folder.check_code(job.code)
 
     labeled: dict[str, Path] = {}
     runs: dict[str, list[dict[str, Any]]] = {row.name: [] for row in spec.rows}
@@ -107,7 +111,7 @@ def reproduce(
         labeled.setdefault(job.labeling_key, job.folder.path)
         runs[job.row.name].append(_summarise(job.folder, spec.modes))
     summary = {
-        "format": FORMAT,
+        "format": formats.TABLE.version,
         **spec.model_dump(include={"title", "modes", "metrics"}),
         "overrides": list(overrides),
         "rows": [
@@ -120,7 +124,7 @@ def reproduce(
             for row in spec.rows
         ],
     }
-    write_text(folder / SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
+    write_json(folder / SUMMARY_FILE, summary, formats.TABLE)
     return summary
 
 
@@ -151,7 +155,8 @@ def plan_jobs(
                 raise UsageError(f"Row '{row.name}': {error}{hint}") from None
             name = f"seed-{seed}" if trial is None else f"seed-{seed}-trial-{trial}"
             run = RunFolder(folder / _slug(row.name) / name)
-            yield Job(row, config, own, run, experiment.config, _labeling_key(experiment))
+            experiment, code = as_begun(experiment, run.begun(), registry), registry.outside_code(experiment.factories)
+            yield Job(row, config, own, run, experiment.config, _labeling_key(experiment), code)
 
 
 def _labeling_key(experiment: Experiment) -> str:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
+from reidkit import formats
 from reidkit.errors import UsageError
-from reidkit.files import FORMAT, check_format, held, replacing
+from reidkit.files import held, replacing
 from reidkit.inference import MODEL_FILE
 from reidkit.options import Count, Natural
 
@@ -43,6 +44,10 @@ class Entry(NamedTuple):
     digest: str
 
 
+def _format(database: sqlite3.Connection) -> object:
+    return database.execute("SELECT format FROM about").fetchone()[0]
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -59,15 +64,20 @@ class Store:
             (scratch / self.vector_file.name).touch()
             with closing(sqlite3.connect(scratch / CATALOGUE)) as database, database:
                 database.executescript(SCHEMA)
-                database.execute("INSERT INTO about VALUES (?, ?, ?, 'exact', 0, 0)", (FORMAT, digest, width))
+                database.execute(
+                    "INSERT INTO about VALUES (?, ?, ?, 'exact', 0, 0)", (formats.INDEX.version, digest, width)
+                )
             if self.folder.exists():
                 self.folder.rmdir()
 
     def about(self) -> About:
         with self._database() as database:
-            found = database.execute("SELECT * FROM about").fetchone()
-            check_format(found[0], self.catalogue)
-            return ABOUT.validate_python(found)
+            if formats.INDEX.check(_format(database), self.catalogue) < formats.INDEX.version:
+                # All the steps or none. The version is read again, since another process may have been first.
+                database.execute("BEGIN IMMEDIATE")
+                formats.INDEX.migrate(database, _format(database), self.catalogue)
+                database.execute("UPDATE about SET format = ?", (formats.INDEX.version,))
+            return ABOUT.validate_python(database.execute(f"SELECT {', '.join(About._fields)} FROM about").fetchone())
 
     def vectors(self, about: About) -> np.ndarray:
         self._check_length(about)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reidkit import formats
 from reidkit.errors import UsageError
 from reidkit.files import read_tensors, write_tensors
 from reidkit.team import current_team
@@ -31,7 +32,9 @@ class Checkpoint:
 
     def save(self, state: Mapping[str, Tensor], position: Position) -> None:
         if current_team().leads:
-            write_tensors(self.path, state, {"data": self.fingerprint, "position": asdict(position)})
+            write_tensors(
+                self.path, state, {"data": self.fingerprint, "position": asdict(position)}, formats.CHECKPOINT
+            )
 
     def restore(self, state: Mapping[str, Tensor]) -> Position | None:
         """Copy the stored values into `state`, if there are any."""
@@ -45,7 +48,7 @@ class Checkpoint:
     def _read_into(self, state: Mapping[str, Tensor]) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
-        stored, description = read_tensors(self.path)
+        stored, description = read_tensors(self.path, formats.CHECKPOINT)
         if description.get("data") != self.fingerprint:
             raise UsageError(f"The data set has changed since {self.path} was written, so the run cannot resume.")
         shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (state, stored)]

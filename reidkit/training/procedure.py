@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Procedure:
     size: Size = (256, 128)
     interpolation: Interpolation = "bicubic"
+    test_interpolation: Interpolation | None = None
+    """For test images and the saved model, if it differs from that of training and clustering."""
     mirror: bool = False
     """Whether an embedding is the mean of an image's and its reflection's."""
     model: Architecture = Architecture()
@@ -31,6 +33,10 @@ class Procedure:
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.size, self.interpolation)
+
+    @property
+    def test_preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.size, self.test_interpolation or self.interpolation)
 
 
 @dataclass(frozen=True, kw_only=True)

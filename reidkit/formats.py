@@ -1,0 +1,97 @@
+"""The version of each kind of stored file, and the steps that bring an older file up to it.
+
+To change what a file holds, append a step to its kind at the end of this module. That raises its version.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any, Generic, TypeVar
+
+from reidkit.errors import UsageError
+
+Contents = TypeVar("Contents")
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Format(Generic[Contents]):
+    kind: str
+    steps: Sequence[Callable[[Contents], object]] = ()
+    """The first changes version 1 into version 2, in place, and so on."""
+
+    @property
+    def version(self) -> int:
+        return len(self.steps) + 1
+
+    def stamp(self, fields: Mapping[str, Any]) -> Fields:
+        return {"format": self.version, **{key: value for key, value in fields.items() if key != "format"}}
+
+    def check(self, number: object, where: Path | str) -> int:
+        """The stored version, if this release can read it."""
+        text = str(number)
+        if not (text.isdecimal() and len(text) < 10 and int(text) >= 1):
+            raise UsageError(f"{where} is damaged: '{text:.40}' is not a format number.")
+        if int(text) > self.version:
+            raise UsageError(
+                f"{where} has format {text}, and this reidkit reads {self.kind} files up to format {self.version}. "
+                "Upgrade reidkit."
+            )
+        return int(text)
+
+    def migrate(self, contents: Contents, number: object, where: Path | str) -> None:
+        for step in self.steps[self.check(number, where) - 1 :]:
+            step(contents)
+
+
+def upgraded(fields: Fields, kind: Format[Fields], where: Path | str) -> Fields:
+    """Stored fields as this release would have written them."""
+    kind.migrate(fields, fields.get("format", 1), where)
+    return kind.stamp(fields)
+
+
+@dataclass(frozen=True)
+class AddedKeys:
+    """A step for run configs. A resumed run keeps these values, even under a recipe that now gives others."""
+
+    earlier: Mapping[str, Any]
+    """For each new dotted key, the value that behaves as the releases without it did."""
+    beside: str | None = None
+    """Only sections that have this key gain the new one."""
+
+    def __call__(self, config: Fields) -> None:
+        for key, value in self.earlier.items():
+            section: Any = config
+            *parents, name = key.split(".")
+            for parent in parents:
+                section = section.get(parent) if isinstance(section, dict) else None
+            if isinstance(section, dict) and (self.beside is None or self.beside in section):
+                section.setdefault(name, value)
+
+
+_add_test_interpolation = AddedKeys(
+    {"labeler.test_interpolation": None, "method.test_interpolation": None}, beside="interpolation"
+)
+
+
+def _add_people_and_code(inputs: Fields) -> None:
+    inputs.update(people=None, code={})
+
+
+CONFIG: Format[Fields] = Format("run config", [_add_test_interpolation])
+INPUTS: Format[Fields] = Format("inputs", [_add_people_and_code])
+RESULTS: Format[Fields] = Format("results")
+LOG: Format[Fields] = Format("log")
+TABLE: Format[Fields] = Format("table")
+MODEL: Format[Fields] = Format("model")
+CHECKPOINT: Format[Fields] = Format("checkpoint")
+LABELS: Format[Fields] = Format("label")
+"""A step takes one row's cells."""
+INDEX: Format[Connection] = Format("index")
+"""A step takes the catalogue, inside a transaction."""
+
+# reidkit writes these, and other programs read them.
+VECTORS: Format[Fields] = Format("vector")
+ONNX: Format[Fields] = Format("ONNX")
+PAGE: Format[Fields] = Format("page")
