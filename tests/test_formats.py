@@ -1,8 +1,12 @@
+import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from reidkit import UsageError
@@ -25,7 +29,7 @@ def deep_png(path, values):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
     height, width, channels = values.shape
-    header = struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
     chunks = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
@@ -114,8 +118,93 @@ def test_what_cannot_be_read_is_named(tmp_path):
     (tmp_path / "folder.jpg").mkdir()
     Image.fromarray(PICTURE).save(tmp_path / "program.jpg", "EPS")
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
-    deep_png(tmp_path / "alpha.png", np.stack([THERMAL] * 2, axis=2))
+    tifffile.imwrite(tmp_path / "ink.tif", np.dstack([THERMAL] * 4), photometric="separated")
+    tifffile.imwrite(tmp_path / "cut.tif", THERMAL)
+    (tmp_path / "cut.tif").write_bytes((tmp_path / "cut.tif").read_bytes()[:-80])
+    (tmp_path / "deep.ppm").write_bytes(b"P6 32 64 65535 " + np.dstack([THERMAL] * 3).astype(">u2").tobytes())
     causes = {"cut.jpg": "runcated", "empty.jpg": "identify", "folder.jpg": "no such file", "program.jpg": "identify"}
-    for name, cause in (causes | {"huge.png": "over the limit", "alpha.png": "without the alpha"}).items():
+    for name, cause in (
+        causes | {"huge.png": "over the limit", "ink.tif": "grey or RGB", "cut.tif": "read", "deep.ppm": "16-bit"}
+    ).items():
         with pytest.raises(UsageError, match=f"{name}.*{cause}"):
             read_image(tmp_path / name)
+
+
+def every_way(path):
+    yield from (path, str(path))
+    try:
+        opened = [Image.open(path), Image.open(io.BytesIO(path.read_bytes())), Image.open(path)]
+        opened[2].load()
+    except (OSError, ValueError):  # Pillow cannot open this kind at all.
+        return
+    yield from opened * 2
+
+
+@pytest.mark.parametrize("kind", ["<u2", ">u2", "i2", "u4", "<f4", ">f4", "f8"])
+@pytest.mark.parametrize("layout", ["grey", "white is zero", "rgb", "planar", "alpha", "turned"])
+def test_one_picture_gives_the_same_pixels_however_it_is_stored_or_passed(tmp_path, kind, layout):
+    expected, values = read(Image.fromarray(THERMAL)), THERMAL.astype(kind)
+    white = 1 if "f" in kind else np.iinfo(kind).max
+    stored, options = {
+        "grey": (values, {}),
+        "white is zero": (white - values, {"photometric": "miniswhite"}),
+        "rgb": (np.dstack([values] * 3), {"photometric": "rgb"}),
+        "planar": (np.stack([values] * 3), {"photometric": "rgb", "planarconfig": "separate"}),
+        "alpha": (np.dstack([values, np.full_like(values, white)]), {"extrasamples": ["unassalpha"]}),
+        "turned": (np.rot90(values), {"extratags": [(274, "H", 1, 6)]}),
+    }[layout]
+    for storage in ({}, {"compression": "lzw", "rowsperstrip": 7}, {"compression": "zlib", "tile": (16, 16)}):
+        tifffile.imwrite(tmp_path / "a.tif", stored.astype(kind), **options, **storage)
+        for source in every_way(tmp_path / "a.tif"):
+            assert (read(source) == expected).all()
+
+
+@pytest.mark.parametrize(("channels", "alpha"), [(1, 0), (1, 1), (3, 0), (3, 1)])
+def test_so_does_a_deep_png(tmp_path, channels, alpha):
+    deep_png(tmp_path / "a.png", np.dstack([THERMAL] * channels + [np.full_like(THERMAL, 65535)] * alpha))
+    for source in every_way(tmp_path / "a.png"):
+        assert (read(source) == read(Image.fromarray(THERMAL))).all()
+
+
+def test_an_8_bit_picture_is_the_same_in_a_deeper_file(tmp_path):
+    dim = PICTURE // 3 + 40
+    for values in (dim.astype(np.uint16) * 257, dim.astype(np.float32) / 255):
+        tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb")
+        assert (read(tmp_path / "a.tif") == dim).all()
+
+
+def test_an_image_that_was_drawn_on_is_not_read_from_its_file(tmp_path):
+    Image.fromarray(THERMAL).save(tmp_path / "a.png")
+    image = Image.open(tmp_path / "a.png")
+    image.paste(Image.fromarray(THERMAL[::-1]))
+    assert (read(image) == read(tmp_path / "a.png")[::-1]).all()
+
+
+@pytest.mark.parametrize("size", [(0, 9), (9, 0)])
+def test_an_empty_crop_is_refused(size):
+    with pytest.raises(UsageError, match="no pixels"):
+        read_image(Image.new("RGB", size))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["png", "webp"])
+@pytest.mark.parametrize("exif", [b"not a header", b"II*\0\xff"])
+def test_damaged_exif_leaves_the_picture(tmp_path, suffix, exif):
+    Image.fromarray(PICTURE).save(tmp_path / f"a.{suffix}", exif=b"Exif\0\0" + exif, lossless=True)
+    for source in every_way(tmp_path / f"a.{suffix}"):
+        assert (read(source) == PICTURE).all()
+
+
+def test_8_bit_files_do_not_load_the_deep_decoders(tmp_path):
+    Image.fromarray(PICTURE).save(tmp_path / "a.tif")
+    code = "import sys; from reidkit.data.formats import read_image; read_image(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.tif"], text=True).split()
+    assert "PIL" in modules and not {"tifffile", "imagecodecs"} & set(modules)
+
+
+def test_a_deep_tiff_that_pillow_has_spoilt_is_refused():
+    tifffile.imwrite(buffer := io.BytesIO(), THERMAL, photometric="miniswhite")
+    image = Image.open(buffer)
+    image.load()
+    with pytest.raises(UsageError, match="Pass the file's path"):
+        read_image(image)
