@@ -163,12 +163,15 @@ def test_two_processes_share_one_cache(toy_root, tmp_path):
 def test_a_set_larger_than_the_memory_streams_from_its_cache(tmp_path, monkeypatch):
     preprocessing = Preprocessing((2048, 2048))
     count = 3 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (each := 3 * 2048**2)
+
+    def write_sparse(entry, *_):
+        with entry.path.open("wb") as file:
+            file.seek(count * each - 1)
+            file.write(b"\xff")
+
     monkeypatch.setenv("REIDKIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(decoding, "_cache_key", lambda *_: "sparse")
-    (tmp_path / "images").mkdir()
-    with (tmp_path / "images/sparse.u8").open("wb") as file:
-        file.seek(count * each - 1)
-        file.write(b"\xff")
+    monkeypatch.setattr(decoding.cache, "_write", write_sparse)
+    (tmp_path / "a").touch()
     images = ImageSet.load(tmp_path, [Record("a", 0, 1, "visible")] * count, preprocessing, torch.device("cpu"))
     assert [float(batch.sum()) for batch in images.batches(torch.tensor([0, count - 1]), 1)] == [0, 1]
-    (tmp_path / "images/sparse.u8").unlink()
+    assert decoding.cache.clear() >= count * each

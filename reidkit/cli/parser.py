@@ -44,6 +44,9 @@ def _add_data(group: Any) -> None:
     toy.add_argument("--scale", choices=("tiny", "small", "full"), default="small", help="full is SYSU-MM01's size")
     toy.add_argument("--seed", type=int, default=0, help="another seed draws other people")
 
+    cache = _command(group, "cache", commands.cache, "list the decoded images that are kept on disk, and prune them")
+    cache.add_argument("--clear", action="store_true", help="remove them all")
+
     label = _command(group, "label", commands.label, "preview the clusters at several eps, with no training")
     label.add_argument("--config", metavar="FILE", required=True, help=CONFIG)
     label.add_argument("--eps", action="extend", nargs="+", default=[], metavar="EPS", help="such as 0.4,0.5,0.6")

@@ -1,8 +1,8 @@
 """Image files to uint8 pixels, once."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
@@ -10,17 +10,14 @@ from typing import Literal
 
 import numpy as np
 import torch
-from filelock import FileLock
 from PIL import Image
 
+from reidkit.data import cache
 from reidkit.data.formats import read_image
-from reidkit.files import cache_folder, remove_partial, replacing
 from reidkit.progress import progress
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos"]
 
-DECODER = 2
-"""Raise it when a file comes to decode to other pixels, so that no cache serves the old ones."""
 CACHE_FROM_BYTES = 2**28
 """Smaller sets decode in seconds, and are not worth a copy on disk."""
 
@@ -56,26 +53,12 @@ def decode_batches(
             yield batch
 
 
-def decode_all(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarray:
+def decode_all(paths: Sequence[str | Path], preprocessing: Preprocessing) -> np.ndarray:
     """All the images in one array. A large one is memory-mapped from a cache file that later runs reuse."""
-    shape = (len(paths), *preprocessing.size, 3)
-    if np.prod(shape) < CACHE_FROM_BYTES:
-        return np.concatenate(list(decode_batches(paths, preprocessing)))
-    cached = cache_folder() / "images" / f"{_cache_key(paths, preprocessing)}.u8"
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(cached.with_suffix(".lock")):
-        if not cached.exists() or cached.stat().st_size != np.prod(shape):
-            remove_partial(cached.parent, cached.name)
-            with replacing(cached) as scratch, scratch.open("wb") as file:
-                for batch in decode_batches(paths, preprocessing):
-                    file.write(batch.data)
-    # A writable map, even a private one, is refused when it is larger than the memory.
-    return np.memmap(cached, dtype=np.uint8, mode="r", shape=shape)
-
-
-def _cache_key(paths: Sequence[Path], preprocessing: Preprocessing) -> str:
-    digest = hashlib.sha256(repr((DECODER, preprocessing)).encode())
-    for path in paths:
-        status = path.stat()
-        digest.update(repr((str(path.absolute()), status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()[:32]
+    files = [Path(path) for path in paths]
+    if np.prod((len(files), *preprocessing.size, 3)) >= CACHE_FROM_BYTES:
+        size, interpolation = preprocessing.size, preprocessing.interpolation
+        return cache.cached(files, size, interpolation, lambda new: decode_batches(new, preprocessing))
+    with suppress(OSError):  # A small set needs no cache, so a busy or read-only one must not stop it.
+        cache.prune(wait=False)
+    return np.concatenate(list(decode_batches(files, preprocessing)))
