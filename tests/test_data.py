@@ -1,7 +1,7 @@
 import hashlib
 import os
 import shutil
-from collections import Counter
+from collections import Counter, namedtuple
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from reidkit import UsageError
-from reidkit.data import ImageSet, Preprocessing, decoding
+from reidkit.data import Dataset, ImageSet, Preprocessing, Record, decoding
 from reidkit.data.layout import read_path_list
 from reidkit.data.regdb import RegDB
 from reidkit.data.sysu import SysuMM01
@@ -166,3 +166,30 @@ def test_an_index_list_from_a_spreadsheet_reads_the_same(tmp_path, form):
         (tmp_path / name).touch()
     (tmp_path / "list.txt").write_text("\n,,\n".join(form.format(*entry) for entry in entries), encoding="utf-8")
     assert read_path_list(tmp_path / "list.txt", tmp_path) == entries
+
+
+@pytest.mark.parametrize("word", ["visible", "thermal"])
+def test_regdb_sees_a_person_in_both_halves_whatever_their_labels(regdb, word):
+    training, test = (regdb / "idx" / f"{split}_{word}_1.txt" for split in ("train", "test"))
+    *kept, moved = training.read_text().splitlines()
+    training.write_text("\n".join(kept))
+    test.write_text(test.read_text() + moved.split()[0] + " 0")
+    with pytest.raises(UsageError, match="both training and test, such as person 8"):
+        RegDB(regdb).read()
+
+
+def test_an_incomplete_benchmark_names_what_it_lacks(toy_root, regdb, tmp_path, caplog):
+    root = shutil.copytree(toy_root, tmp_path / "copy")
+    for folder in (root / "cam5", *root.glob("cam[36]/0007")):
+        shutil.rmtree(folder)
+    SysuMM01(root).read()
+    assert "no images from the cameras 5. It has no infrared images of the identities 7." in caplog.text
+    RegDB(regdb).read()
+    assert "identities 13, 14," in caplog.text and "and 380 more" in caplog.text
+
+
+def test_the_fingerprint_is_that_of_stored_runs_whatever_a_record_gains(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(b"12345")
+    record = namedtuple("Longer", [*Record._fields, "track"])("a.jpg", 3, 1, "visible", "t7")
+    expected = hashlib.sha256(b"('a.jpg', 3, 1, 'visible', 5)").hexdigest()[:16]
+    assert Dataset(tmp_path, [record], [], []).fingerprint() == expected

@@ -223,3 +223,46 @@ def test_visible_images_alone_can_train(cli, crops, tmp_path):
     assert "method.name=none" in cli("train", *options, "model.non_local=0", status=2).err
     cli("train", *options, "method.name=none", "train.report=true", "--output", "run")
     assert "Visible: " in (tmp_path / "run/report.html").read_text(encoding="utf-8")
+
+
+def test_every_folder_that_is_named_for_a_modality_is_read(crops, caplog):
+    (crops / "infrared/cam3").rename(crops / "infrared_night")
+    (crops / "visible/cam1").rename(crops / "RGB 2")
+    (crops / "ir_notes").mkdir()
+    assert list(Folder(crops).read().counts().values()) == [80, 40, 0, 0]
+    (crops / "RGB 2").rename(crops / "stairs")
+    assert Folder(crops).read().counts()["visible training"] < 80 and "stairs is not used" in caplog.text
+    (crops / "stairs").rename(crops / "visible_test")
+    with pytest.raises(UsageError, match="visible_test would be trained on"):
+        Folder(crops).read()
+
+
+def test_a_misnamed_manifest_is_never_passed_over(crops):
+    path = write_manifest(crops)
+    clean = Folder(crops).read()
+    path = path.rename(crops / "Manifest.csv.csv")
+    assert Folder(crops).read() == clean
+    path.rename(crops / "manifest (1).csv")
+    with pytest.raises(UsageError, match="would be ignored"):
+        Folder(crops).read()
+
+
+@pytest.mark.parametrize("heading", ["set", "Subset", "partition"])
+def test_test_rows_are_never_trained_on_whatever_their_column_is_called(crops, heading):
+    text = (path := write_manifest(crops)).read_text()
+    clean = Folder(crops).read()
+    path.write_text(text.replace("split", heading))
+    assert Folder(crops).read() == clean
+    path.write_text(text.replace("split", "usage"))
+    with pytest.raises(UsageError, match="column 'usage' says 'test'"):
+        Folder(crops).read()
+
+
+def test_nan_and_na_are_people_unless_written_as_programs_do(crops):
+    text = (path := write_manifest(crops)).read_text()
+    for number, name in enumerate(["Nan", "Na", "NaN", "nan", "NA"], start=1):
+        text = text.replace(f",{number:04d},", f",{name},")
+    path.write_text(text)
+    dataset = Folder(crops).read()
+    found = {int(each.path.split("/")[-1][:4]): dataset.names.get(each.identity) for each in dataset.train}
+    assert found == {1: "nan", 2: "na", 3: None, 4: None, 5: None, 6: "6", 7: "7", 8: "8"}

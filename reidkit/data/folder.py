@@ -1,15 +1,16 @@
 """A user's own images."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from reidkit.data.checking import readable
-from reidkit.data.layout import find_root
-from reidkit.data.manifest import MODALITY_WORDS, Row, dataset_of, read_manifest
-from reidkit.data.records import Dataset
-from reidkit.data.walking import images_under
+from reidkit.data.layout import IMAGE_SUFFIXES, find_root, is_hidden
+from reidkit.data.manifest import HELD_OUT, MODALITY_WORDS, Row, dataset_of, read_manifest
+from reidkit.data.records import Dataset, Modality
+from reidkit.data.walking import images_under, walk
 from reidkit.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ class Folder:
         rows = read_manifest(manifest, root) if manifest else _rows_of_folders(root)
         if manifest and (unlisted := _unlisted(root, rows)):
             logger.warning("%s leaves out %d images, such as %s. They are not used.", manifest, *unlisted)
+        if not manifest:
+            _account_for(root)
         if self.skip_unreadable:
             kept = set(readable([root / row.path for row in rows]))
             rows = [row for row in rows if root / row.path in kept]
@@ -49,27 +52,63 @@ class Folder:
         if self.root.is_file():
             raise UsageError(f"data.root must be a folder. If {self.root} is a manifest, name it in data.manifest.")
         root = find_root(self.root, "the images", f"visible/ and infrared/, or {MANIFEST}", _is_root)
-        return root, next(iter(_manifests(root)), None)
+        if len(manifests := _manifests(root)) > 1:
+            raise UsageError(f"{root} has both {manifests[0].name} and {manifests[1].name}. Name one in data.manifest.")
+        return root, next(iter(manifests), None)
 
 
 def _is_root(folder: Path) -> bool:
-    return bool(_manifests(folder) or _spectrum_folders(folder))
+    # One folder called thermal_2024/ is more likely to hold the set than to be a part of it.
+    folders = _spectrum_folders(folder)
+    plain = any(each.name.lower() in MODALITY_WORDS for each in folders)
+    return bool(_manifests(folder)) or plain or len(set(folders.values())) > 1
 
 
 def _manifests(root: Path) -> list[Path]:
-    return sorted(path for path in root.glob("*.[cC][sS][vV]") if path.name.lower() == MANIFEST)
+    # Windows hides suffixes, so a file that is saved as manifest.csv can get a second one.
+    return sorted(path for path in root.glob("*.*") if re.fullmatch(r"manifest(\.csv)+(\.txt)?", path.name.lower()))
 
 
-def _spectrum_folders(root: Path) -> list[Path]:
-    return sorted(folder for folder in root.glob("*/") if folder.name.lower() in MODALITY_WORDS)
+def _spectrum_folders(root: Path) -> dict[Path, Modality]:
+    """Those with one modality among the words of their names, such as infrared/ and IR_night/."""
+    found = {}
+    for folder in sorted(root.glob("*/")):
+        named = {MODALITY_WORDS[word] for word in _words(folder) if word in MODALITY_WORDS}
+        if len(named) == 1 and not is_hidden(folder.name):
+            found[folder] = named.pop()
+    return found
+
+
+def _words(path: Path) -> list[str]:
+    return re.findall(r"[^\W\d_]+", path.name.lower())
 
 
 def _rows_of_folders(root: Path) -> list[Row]:
     return [
-        Row(path.relative_to(root).as_posix(), MODALITY_WORDS[folder.name.lower()])
-        for folder in _spectrum_folders(root)
+        Row(path.relative_to(root).as_posix(), modality)
+        for folder, modality in _spectrum_folders(root).items()
+        if folder.name.lower() in MODALITY_WORDS or _holds_images(folder)
         for path in images_under(folder)
     ]
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(name.lower().endswith(IMAGE_SUFFIXES) for name in walk(folder))
+
+
+def _account_for(root: Path) -> None:
+    """With no manifest in use, nothing in the root may be left out, or trained on by mistake, without a word."""
+    used = _spectrum_folders(root)
+    for path in sorted(path for path in root.iterdir() if not is_hidden(path.name)):
+        if path in used:
+            if set(_words(path)) & set(HELD_OUT):
+                raise UsageError(f"{path} would be trained on. Move it away, or give it a split in a {MANIFEST}.")
+            if path.name.lower() not in MODALITY_WORDS:
+                logger.info("Reading %s as %s images.", path, used[path])
+        elif path.is_file() and path.name.lower().startswith("manifest"):
+            raise UsageError(f"{path} would be ignored. Save it as {MANIFEST}, name it in data.manifest, or move it.")
+        elif _holds_images(path) if path.is_dir() else path.name.lower().endswith(IMAGE_SUFFIXES):
+            logger.warning("%s is not used, since it is not in a folder that is named for one modality.", path)
 
 
 def _unlisted(root: Path, rows: list[Row]) -> tuple[int, str] | None:

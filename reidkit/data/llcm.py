@@ -12,7 +12,7 @@ from reidkit.data.layout import (
     read_id_list,
     read_path_list,
 )
-from reidkit.data.records import Dataset, Modality, Record
+from reidkit.data.records import Dataset, Modality, Record, lacking
 
 WORDS: dict[Modality, str] = {"visible": "vis", "infrared": "nir"}
 TEST_CAMERAS = {"visible": (1, 2, 3, 4, 5, 6, 7, 8, 9), "infrared": (1, 2, 4, 5, 6, 7, 8, 9)}
@@ -35,7 +35,12 @@ class LLCM:
         ]
         query, gallery = _test_records(root, people, "infrared"), _test_records(root, people, "visible")
         dataset = Dataset(root, number_identities(training), query, gallery)
-        return dataset.expecting("LLCM", 16_946, 13_975, 7_166, 8_680)
+        gaps = []
+        for modality, records in zip(WORDS, (gallery, query), strict=True):
+            gaps += lacking(f"{modality} test images of the identities", people, (each.identity for each in records))
+            cameras = (each.camera for each in records)
+            gaps += lacking(f"{modality} test images from the cameras", TEST_CAMERAS[modality], cameras)
+        return dataset.expecting("LLCM", 16_946, 13_975, 7_166, 8_680, gaps=gaps)
 
 
 def _is_root(folder: Path) -> bool:

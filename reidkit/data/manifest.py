@@ -19,7 +19,11 @@ MODALITY_WORDS: dict[str, Modality] = {
     **dict.fromkeys(("infrared", "ir", "nir", "thermal"), MODALITIES[1]),
 }
 SPLIT_WORDS = {"": "train", "training": "train", **{word: word for word in ("train", "test", "query", "gallery")}}
-NOT_KNOWN = ("", "-", "-1", "?", "n/a", "#n/a", "na", "nan", "none", "null", "unknown")
+HELD_OUT = ("test", "testing", "query", "probe", "gallery", "val", "valid", "validation", "eval")
+NOT_KNOWN = ("", "-", "-1", "?", "n/a", "#n/a", "<na>", "na", "nan", "none", "null", "unknown")
+PEOPLE = ("Na", "Nan")
+"""These are names. Programs write a missing value as NA, NaN or nan."""
+OTHER_HEADINGS = {"split": ("set", "subset", "partition")}
 
 
 class Row(NamedTuple):
@@ -33,7 +37,7 @@ class Row(NamedTuple):
 def read_manifest(path: Path, root: Path) -> list[Row]:
     """In order of path, so that sorting the sheet changes nothing."""
     rows: dict[str, Row] = {}
-    for where, cells in read_rows(path, ("path", "modality"), ("camera", "identity", "split")):
+    for where, cells in read_rows(path, ("path", "modality"), ("camera", "identity", "split"), OTHER_HEADINGS):
         if not cells["path"]:
             raise UsageError(f"{where}: the row has no path.")
         places = [root / name for name in spellings(clean_path(cells["path"]))]
@@ -46,6 +50,8 @@ def read_manifest(path: Path, root: Path) -> list[Row]:
             _name(cells["identity"], f"{where}: the identity"),
             _choice(cells["split"], SPLIT_WORDS, f"{where}: the split"),
         )
+        if not cells["split"]:
+            _refuse_unread_split(cells, where)
         if row.split != "train" and row.identity is None:
             raise UsageError(f"{where}: a {row.split} image needs an identity, or it could not be scored.")
         if rows.setdefault(row.path, row) != row:
@@ -79,6 +85,15 @@ def dataset_of(rows: list[Row], root: Path) -> Dataset:
     return Dataset(root, splits["train"], infrared, visible, names=names)
 
 
+def _refuse_unread_split(cells: Mapping[str, str], where: str) -> None:
+    for column, text in cells.items():
+        if column not in Row._fields and text.lower() in HELD_OUT:
+            raise UsageError(
+                f"{where}: the column '{column}' says '{text}', but the row has no split and would be trained on. "
+                "Call that column 'split', or give the row a split."
+            )
+
+
 def _choice(text: str, choices: Mapping[str, Choice], what: str) -> Choice:
     if text.lower() not in choices:
         raise UsageError(f"{what} '{text:.40}' is not known. {suggest(text, filter(None, choices))}")
@@ -92,7 +107,7 @@ def _name(text: str, what: str) -> str | None:
     name = " ".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").casefold().split())
     if number := re.fullmatch(r"(-?)0*(\d+?)([.,]00?)?", name):
         name = number[1] + number[2]
-    return None if name in NOT_KNOWN else name
+    return None if name in NOT_KNOWN and text not in PEOPLE else name
 
 
 def _numbers(names: Iterable[Hashable]) -> dict[Hashable, int]:

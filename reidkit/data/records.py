@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -24,6 +24,13 @@ SPLITS = ("visible training", "infrared training", "query", "gallery")
 def check_modality(modality: str) -> None:
     if modality not in MODALITIES:
         raise UsageError(f"Unknown modality '{modality}'. {suggest(modality, MODALITIES)}")
+
+
+def lacking(what: str, expected: Iterable[Any], found: Iterable[Any]) -> list[str]:
+    """A sentence that names the first few of what is expected and not found, if there are any."""
+    missing = sorted(set(expected) - set(found))
+    more = f" and {len(missing) - 20:,} more" if len(missing) > 20 else ""
+    return [f"It has no {what} {', '.join(map(str, missing[:20]))}{more}."] if missing else []
 
 
 class Record(NamedTuple):
@@ -77,8 +84,11 @@ class Dataset:
     def counts(self) -> dict[str, int]:
         return dict(zip(SPLITS, map(len, (*map(self.training, MODALITIES), self.query, self.gallery)), strict=True))
 
-    def expecting(self, name: str, *counts: int) -> "Dataset":
-        """The set with its published counts. A copy that differs gets a warning, since subsets are legitimate."""
+    def expecting(self, name: str, *counts: int, cameras: Iterable[int] = (), gaps: Iterable[str] = ()) -> "Dataset":
+        """The set with its published counts. A copy that differs gets a warning, since subsets are legitimate.
+
+        The warning names those of `cameras` that have no images, and adds the reader's sentences in `gaps`.
+        """
         if not self.query:
             raise UsageError(f"{self.root} has no query images.")
         found, expected = self.counts(), dict(zip(SPLITS, counts, strict=True))
@@ -88,7 +98,9 @@ class Dataset:
             if found[split] != count
         )
         if differences:
-            logger.warning("This is not the whole of %s, so scores are not comparable: %s.", name, differences)
+            unseen = lacking("images from the cameras", cameras, (each.camera for each in (*self.train, *self.test)))
+            summary = f"This is not the whole of {name}, so scores are not comparable: {differences}."
+            logger.warning("%s", " ".join([summary, *unseen, *gaps]))
         return replace(self, expected=expected)
 
     def fingerprint(self) -> str:

@@ -4,7 +4,7 @@ import csv
 import difflib
 import io
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from reidkit.errors import UsageError
@@ -16,9 +16,12 @@ SEPARATORS = ",;\t|"
 
 
 def read_rows(
-    path: Path, required: Sequence[str], optional: Sequence[str] = ()
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), synonyms: Mapping[str, Sequence[str]] = {}
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place in the file, and its cells by column. The header is the first row with the required columns."""
+    """Each row's place in the file, and its cells by column. The header is the first row with the required columns.
+
+    A column that is absent is read from the one that has a heading in its `synonyms`.
+    """
     text = read_text(path)
     try:
         for separator in SEPARATORS:
@@ -27,6 +30,8 @@ def read_rows(
             header = next((row for row in names if set(required) <= set(row)), None)
             if header is None:
                 continue
+            for name in synonyms.keys() - header:
+                header = [name if heading in synonyms[name] else heading for heading in header]
             _check_header(header, required, optional, f"{path}, line {reader.line_num}")
             blank = dict.fromkeys([*required, *optional], "")
             for raw in reader:

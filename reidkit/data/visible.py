@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from reidkit.data.layout import find_root, image_names, name_fields, number_identities, read_path_list
-from reidkit.data.records import Dataset, Record
+from reidkit.data.records import Dataset, Record, lacking
 
 logger = logging.getLogger(__name__)
 
 FOLDERS = ("bounding_box_train", "query", "bounding_box_test")
 JUNK = -1
+CAMERAS = {"Market-1501": 6, "DukeMTMC-reID": 8, "MSMT17": 15}
 
 
 @dataclass(frozen=True)
@@ -82,4 +83,5 @@ def _dataset(
     root: Path, name: str, lists: list[list[Record]], counts: tuple[int, int, int], details: dict[str, int]
 ) -> Dataset:
     dataset = Dataset(root, number_identities(lists[0]), lists[1], lists[2], details)
-    return dataset.expecting(name, counts[0], 0, *counts[1:])
+    gaps = lacking("gallery images of the identities", *({each.identity for each in side} for side in lists[1:]))
+    return dataset.expecting(name, counts[0], 0, *counts[1:], cameras=range(1, CAMERAS[name] + 1), gaps=gaps)

@@ -26,7 +26,7 @@ def find_images(places: Place | Iterable[Place]) -> list[Path]:
 
 def images_under(folder: Path) -> list[Path]:
     names, others = [], Counter[str]()
-    for name in _walk(folder):
+    for name in walk(folder):
         if name.lower().endswith(IMAGE_SUFFIXES):
             names.append(name)
         else:
@@ -40,7 +40,9 @@ def images_under(folder: Path) -> list[Path]:
     return sorted((_named_in_unicode(Path(name)) for name in names), key=lambda path: path.parts)
 
 
-def _walk(folder: Path) -> Iterator[str]:
+def walk(folder: Path) -> Iterator[str]:
+    """The files at any depth that are not hidden."""
+
     def fail(error: OSError) -> None:
         raise error
 
