@@ -2,13 +2,16 @@ PYTHON ?= python3
 FAISS ?= faiss-cpu
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-recipes lint install
 
 demo: install
 	$(BIN)/reidkit train --config projects/otla/toy.yaml
 
 test: install
 	$(BIN)/pytest
+
+test-recipes: install
+	$(BIN)/pytest tests/test_recipes.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -52,18 +52,24 @@ class Team:
     @torch.no_grad()
     def average_(self, tensors: Sequence[Tensor]) -> None:
         if self.size > 1:
-            flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-            dist.all_reduce(flat)
-            for tensor, mean in zip(tensors, flat.div_(self.size).split([t.numel() for t in tensors]), strict=True):
-                tensor.copy_(mean.view(tensor.shape))
+            dist.all_reduce(flat := _join(tensors))
+            _split_into(tensors, flat.div_(self.size))
 
     @torch.no_grad()
     def follow_(self, tensors: Iterable[Tensor]) -> None:
         """Take the leader's values. A GPU's atomic additions round differently each time, and clusters can flip."""
         for tensor in tensors if self.size > 1 else ():
-            flat = tensor.detach().to(self.device).flatten().contiguous()
-            dist.broadcast(flat.view(torch.uint8), 0)
-            tensor.copy_(flat.view(tensor.shape))
+            # Always a copy: a view of a channels-last weight can share its memory under other strides.
+            message = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device).copy_(tensor)
+            dist.broadcast(message.view(-1).view(torch.uint8), 0)
+            tensor.copy_(message)
+
+    @torch.no_grad()
+    def follow_joined_(self, tensors: Sequence[Tensor]) -> None:
+        """The same in one broadcast, for many small tensors of one type."""
+        if self.size > 1 and tensors:
+            self.follow_([flat := _join(tensors)])
+            _split_into(tensors, flat)
 
     def decide(self, action: Callable[[], Any]) -> Any:
         """The leader alone acts. All get its result, which JSON must be able to hold, or its UsageError."""
@@ -84,6 +90,15 @@ class Team:
         differs = self.decide(lambda: value) != value
         if self.total(torch.tensor(float(differs), device=self.device)):
             raise UsageError(f"The processes of one run must have the same {what}, and these do not.")
+
+
+def _join(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _split_into(tensors: Sequence[Tensor], flat: Tensor) -> None:
+    for tensor, piece in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+        tensor.copy_(piece.view(tensor.shape))
 
 
 class _Total(torch.autograd.Function):

@@ -10,6 +10,9 @@ from reidkit.data.toy import write_toy
 from reidkit.registry import Registry
 from support import OWN, QUICK, TinyBackbone, write_regdb
 
+collect_ignore = ["test_recipes.py"]
+"""The slow tier runs only when it is named, as `make test-recipes` does."""
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

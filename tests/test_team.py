@@ -1,10 +1,6 @@
 """Real processes under torchrun, on gloo over loopback."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,7 +9,7 @@ from safetensors.torch import load_file
 from reidkit import runs
 from reidkit.registry import Registry
 from reidkit.team import Team
-from support import PAIRS, QUICK, REPOSITORY, SOURCE, TinyBackbone, combination, log, results, weights
+from support import PAIRS, QUICK, REPOSITORY, SOURCE, TinyBackbone, combination, log, results, torchrun, weights
 
 RECIPES = {"+".join(pair): combination(*pair) for pair in PAIRS}
 # In a cluster of two, both images are equally far from the centre, so rounding would choose ASM's hard one.
@@ -49,20 +45,7 @@ def folder(tmp_path_factory, toy_root):
     commands["taken"] = command("spcl+otla", *RECIPES["spcl+otla"])
     commands["unlike"] = command("unlike", *RESUMED, "seed={rank}")
     (folder / "commands.json").write_text(json.dumps(commands))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
-    done = subprocess.run(
-        [sys.executable, *launch, REPOSITORY / "tests/team_worker.py", "commands.json"],
-        cwd=folder,
-        env=os.environ | loopback,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr[-5000:]
-    (folder / "printed.txt").write_text(done.stdout + done.stderr)
+    (folder / "printed.txt").write_text(torchrun(REPOSITORY / "tests/team_worker.py", "commands.json", cwd=folder))
     alone("two then one", *RESUMED, resume=True)
     return folder
 

@@ -28,7 +28,7 @@ class Grouping:
 
 
 class GroupedBatchNorm(nn.Module):
-    """Takes over a batch-norm layer. Its running statistics follow the mean over the groups."""
+    """Takes over a batch-norm layer. As under DataParallel, the first group alone sets the running statistics."""
 
     def __init__(self, layer: nn.BatchNorm1d | nn.BatchNorm2d, grouping: Grouping) -> None:
         super().__init__()
@@ -53,12 +53,8 @@ class GroupedBatchNorm(nn.Module):
             return self._normalize_together(inputs, self.grouping.team)
         if not self.training or len(sizes) < 2:
             return self._normalize(inputs, self.running_mean, self.running_var)
-        means = [self.running_mean.clone() for _ in sizes]
-        variances = [self.running_var.clone() for _ in sizes]
-        outputs = torch.cat(list(map(self._normalize, inputs.split(list(sizes)), means, variances)))
-        self.running_mean.copy_(torch.stack(means).mean(dim=0))
-        self.running_var.copy_(torch.stack(variances).mean(dim=0))
-        return outputs
+        first, *others = inputs.split(list(sizes))
+        return torch.cat([self._normalize(first, self.running_mean, self.running_var), *map(self._normalize, others)])
 
     def _normalize_together(self, inputs: Tensor, team: Team) -> Tensor:
         """torch's SyncBatchNorm has neither groups nor a CPU form."""
@@ -70,14 +66,14 @@ class GroupedBatchNorm(nn.Module):
         mean = total / count
         variance = (squares / count - mean**2).clamp(min=0)
         with torch.no_grad():
-            self.running_mean.lerp_(mean.mean(dim=0).float(), self.momentum)
-            self.running_var.lerp_((variance * count / (count - 1)).mean(dim=0).float(), self.momentum)
+            self.running_mean.lerp_(mean[0].float(), self.momentum)
+            self.running_var.lerp_((variance * count / (count - 1))[0].float(), self.momentum)
         scale = (variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
         shift = (0 if self.bias is None else self.bias) - mean * scale
         shifts, scales = (each.float().view(*each.shape, *[1] * (inputs.ndim - 2)) for each in (shift, scale))
         return torch.cat(list(map(torch.addcmul, shifts, groups, scales))).to(inputs.dtype)
 
-    def _normalize(self, inputs: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def _normalize(self, inputs: Tensor, mean: Tensor | None = None, variance: Tensor | None = None) -> Tensor:
         return F.batch_norm(inputs, mean, variance, self.weight, self.bias, self.training, self.momentum, self.eps)
 
 

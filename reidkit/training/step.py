@@ -51,7 +51,9 @@ class Step:
             totals[-1].backward()
             if self.team.size > 1:
                 gradients = [value.grad for value in self.optimizer.parameters.values() if value.grad is not None]
-                self.team.average_([*gradients, *self.averages])
+                self.team.average_(gradients)
+                # The main process holds the first batch-norm group, which alone sets the running statistics.
+                self.team.follow_joined_(self.averages)
             self.optimizer.step()
             with torch.no_grad():
                 update(batch, output)
