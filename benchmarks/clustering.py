@@ -17,6 +17,7 @@ from reidkit_otla import sinkhorn
 
 WIDE = {"small": (2_060, 2048), "sysu": (22_258, 2048), "large": (222_580, 2048)}
 NARROW = {"small": (10_000, 128), "sysu": (100_000, 128), "large": (1_000_000, 128)}
+COPIES = {"small": (12_000, 128), "sysu": (22_258, 2048), "large": (222_580, 128)}
 PLANS = {"small": (2_060, 206), "sysu": (11_909, 395), "large": (119_090, 3_950)}
 
 
@@ -33,6 +34,14 @@ def ours(shapes: dict, neighbours: str, bench: Bench) -> tuple[float, str]:
     (features, owners), found = people(*shapes[bench.size], bench), []
     seconds = bench.time(lambda: found.append(cluster(features, neighbours=neighbours)))
     return seconds, f"R_plq {label_quality(owners, found[0]).r_plq:.3f}"
+
+
+def with_copies(share: float, bench: Bench) -> tuple[float, str]:
+    """Black frames and frozen video give many identical rows."""
+    (features, _), found = people(*COPIES[bench.size], bench), []
+    features[torch.randperm(len(features))[: int(share * len(features))]] = features[0].clone()
+    seconds = bench.time(lambda: found.append(cluster(features)))
+    return seconds, f"the largest cluster has {int(found[0][found[0] >= 0].bincount().max()):,} rows"
 
 
 def blocked_search(shapes: dict, bench: Bench) -> tuple[float, str]:
@@ -103,6 +112,14 @@ CASES = [
     Case("cluster", partial(describe, WIDE), contenders(WIDE, "exact")),
     Case("cluster-narrow", partial(describe, NARROW), contenders(NARROW, "exact")),
     Case("cluster-faiss", partial(describe, NARROW), contenders(NARROW, "faiss")),
+    Case(
+        "cluster-copies",
+        partial(describe, COPIES),
+        {
+            "reidkit, distinct rows": partial(with_copies, 0),
+            "reidkit, half the rows identical": partial(with_copies, 0.5),
+        },
+    ),
     Case(
         "dbscan",
         lambda bench: f"the sparse graph of {WIDE[bench.size][0]:,} rows",

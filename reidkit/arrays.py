@@ -25,6 +25,20 @@ def as_tensor(values: Any) -> Tensor:
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 
+def widened(values: Array) -> Tensor:
+    """A tensor of at least float32, through which gradients still flow."""
+    tensor = values if isinstance(values, Tensor) else as_tensor(values)
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def labels_for(rows: Tensor, labels: Integers) -> Tensor:
+    """One label for each row, on the rows' device, with -1 for every negative one. No value is read back."""
+    tensor = as_tensor(labels)
+    if tensor.shape != rows.shape[:1] or tensor.is_floating_point():
+        raise UsageError(f"labels must be {len(rows)} integers, not {tensor.dtype} of shape {tuple(tensor.shape)}.")
+    return tensor.to(rows.device, torch.long).clamp(min=-1)
+
+
 def viewed(values: np.ndarray) -> Tensor:
     """A tensor over the same memory, for an array that is too large to copy and is only read."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -76,14 +90,20 @@ def query_and_gallery(query: Array, gallery: Array) -> tuple[Tensor, Tensor]:
     return queries, entries.to(queries)
 
 
-def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
+def products(rows: Tensor, columns: Tensor) -> Tensor:
     """`rows @ columns.T`, in their own precision even under autocast."""
     with torch.autocast(rows.device.type, enabled=False):
-        large = min(len(rows), len(columns)) >= 256 and rows.shape[1] >= 64
-        if large and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            # On AMD processors, oneDNN multiplies nearly twice as fast as the MKL behind `@`.
-            return F.linear(rows.to_mkldnn(), columns.to_mkldnn()).to_dense()
         return rows @ columns.T
+
+
+def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
+    """The same, but faster on large matrices that need no gradient."""
+    large = min(len(rows), len(columns)) >= 256 and rows.shape[1] >= 64
+    if large and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # On AMD processors, oneDNN multiplies nearly twice as fast as the MKL behind `@`.
+        with torch.autocast("cpu", enabled=False):
+            return F.linear(rows.to_mkldnn(), columns.to_mkldnn()).to_dense()
+    return products(rows, columns)
 
 
 def stable_order(values: Tensor) -> Tensor:

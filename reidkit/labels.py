@@ -1,20 +1,23 @@
 """Arithmetic on label vectors, in which a negative value leaves an image out."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reidkit.arrays import Array, Integers, integers, like, widened
 from reidkit.errors import UsageError
 
 
-def renumber(labels: Tensor) -> Tensor:
+def renumber(labels: Array) -> Any:
     """Number the groups 0, 1, ... by first appearance. Negative labels and one-image groups become -1."""
-    values, group, sizes = labels.unique(return_inverse=True, return_counts=True)
+    values, group, sizes = integers(labels, "labels").unique(return_inverse=True, return_counts=True)
     kept = (values >= 0) & (sizes > 1)
-    positions = torch.arange(len(labels), device=labels.device)
+    positions = torch.arange(len(labels), device=group.device)
     first = torch.full_like(sizes, len(labels)).scatter_reduce(0, group, positions, "amin")
     numbers = first.masked_fill(~kept, len(labels)).argsort().argsort()
-    return numbers.masked_fill(~kept, -1)[group]
+    return like(labels, numbers.masked_fill(~kept, -1)[group])
 
 
 def noise_as_singletons(labels: Tensor) -> Tensor:
@@ -41,10 +44,12 @@ def require_clusters(labels: Tensor, modality: str) -> int:
     return count
 
 
-def centroids(features: Tensor, labels: Tensor) -> Tensor:
-    """The unit mean of each cluster."""
-    sums = features.new_zeros(cluster_count(labels) + 1, features.shape[1]).index_add_(0, labels + 1, features)
-    return F.normalize(sums[1:], dim=1)
+def centroids(features: Array, labels: Integers) -> Any:
+    """The unit mean of each cluster, as the same kind of array as `features`."""
+    rows = widened(features)
+    owners = integers(labels, "labels", len(rows)).to(rows.device).clamp(min=-1)
+    sums = rows.new_zeros(cluster_count(owners) + 1, rows.shape[1]).index_add_(0, owners + 1, rows)
+    return like(features, F.normalize(sums[1:], dim=1))
 
 
 def least_typical(features: Tensor, labels: Tensor, centres: Tensor) -> Tensor:

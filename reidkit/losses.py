@@ -1,4 +1,7 @@
-"""Losses on logits or embeddings and labels. All have fixed shapes, so they compile and can be captured."""
+"""Losses on logits or embeddings and labels. All have fixed shapes, so they compile and can be captured.
+
+A negative label marks an outlier. Each loss is that of the batch without its outliers, or zero if nothing is left.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reidkit.arrays import Array, Integers, labels_for, products, widened
 from reidkit.options import Fraction, Kind, Weight
 
 Loss = Annotated[Callable[[Tensor, Tensor], Tensor], Kind("loss")]
@@ -19,14 +23,15 @@ class CrossEntropy:
 
     smoothing: Fraction = 0.0
 
-    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
-        log_probabilities = logits.log_softmax(dim=1)
-        loss = F.nll_loss(log_probabilities, labels)
-        if not self.smoothing:
-            return loss
-        unused = logits.isneginf()
-        uniform = -(log_probabilities.masked_fill(unused, 0).sum(dim=1) / (~unused).sum(dim=1)).mean()
-        return (1 - self.smoothing) * loss + self.smoothing * uniform
+    def __call__(self, logits: Array, labels: Integers) -> Tensor:
+        log_probabilities = widened(logits).log_softmax(dim=1)
+        labels = labels_for(log_probabilities, labels)
+        losses = F.nll_loss(log_probabilities, labels, ignore_index=-1, reduction="none")
+        if self.smoothing:
+            unused = log_probabilities.isneginf()
+            uniform = -log_probabilities.masked_fill(unused, 0).sum(dim=1) / (~unused).sum(dim=1)
+            losses = (1 - self.smoothing) * losses + self.smoothing * uniform
+        return masked_mean(losses, labels >= 0)
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,28 @@ class Triplet:
 
     margin: Weight = 0.3
 
-    def __call__(self, features: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, features: Array, labels: Integers) -> Tensor:
         distances = pairwise_distances(features)
-        same = labels[:, None] == labels
-        farthest = distances.masked_fill(~same, -torch.inf).amax(dim=1)
-        nearest = distances.masked_fill(same, torch.inf).amin(dim=1)
-        return F.relu(self.margin + farthest - nearest).mean()
+        positive, negative = pair_masks(labels_for(distances, labels))
+        farthest = distances.masked_fill(~positive, -torch.inf).amax(dim=1)
+        nearest = distances.masked_fill(~negative, torch.inf).amin(dim=1)
+        return masked_mean(F.relu(self.margin + farthest - nearest), negative.any(dim=1))
 
 
-def pairwise_distances(features: Tensor) -> Tensor:
-    """Euclidean distances, floored so that the gradient stays finite at zero."""
-    products = features @ features.T
-    lengths = products.diagonal()
-    return (lengths[:, None] + lengths - 2 * products).clamp(min=1e-12).sqrt()
+def pairwise_distances(features: Array) -> Tensor:
+    """Euclidean distances in at least float32, floored so that the gradient stays finite at zero."""
+    rows = widened(features)
+    gram = products(rows, rows)
+    lengths = gram.diagonal()
+    return (lengths[:, None] + lengths - 2 * gram).clamp(min=1e-12).sqrt()
+
+
+def pair_masks(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The (N, N) masks of the positive pairs and of the negative pairs. An outlier is in neither."""
+    same, known = labels[:, None] == labels, (labels[:, None] >= 0) & (labels >= 0)
+    return same & known, ~same & known
+
+
+def masked_mean(values: Tensor, kept: Tensor) -> Tensor:
+    """The mean of the kept values, or zero if there are none."""
+    return values.where(kept, 0).sum() / kept.sum().clamp(min=1)

@@ -1,4 +1,7 @@
-"""Memory banks. A loss only reads its bank; the write is a separate call, made after the backward pass."""
+"""Memory banks. A loss only reads its bank; the write is a separate call, made after the backward pass.
+
+A sample with a negative label or row is an outlier, which adds nothing to a loss and writes nothing.
+"""
 
 import math
 from typing import Literal
@@ -6,6 +9,9 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from reidkit.arrays import Array, Integers, labels_for, products, widened
+from reidkit.losses import CrossEntropy, masked_mean
 
 UpdateRule = Literal["each", "hard", "mean"]
 """What a cluster's row moves towards: each of its samples in turn, the least similar one, or their mean."""
@@ -26,18 +32,20 @@ class ClusterMemory(nn.Module):
         self.active = nn.Buffer(torch.zeros(capacity, dtype=torch.bool))
 
     @torch.no_grad()
-    def reset(self, centroids: Tensor) -> None:
-        self.bank.zero_()[: len(centroids)] = centroids
+    def reset(self, centroids: Array) -> None:
+        self.bank.zero_()[: len(centroids)] = widened(centroids)
         self.active.zero_()[: len(centroids)] = True
 
-    def logits(self, features: Tensor) -> Tensor:
-        return (F.normalize(features, dim=1) @ self.bank.T / self.temperature).masked_fill(~self.active, -torch.inf)
+    def logits(self, features: Array) -> Tensor:
+        similarities = products(F.normalize(widened(features).to(self.bank), dim=1), self.bank)
+        return (similarities / self.temperature).masked_fill(~self.active, -torch.inf)
 
-    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self.logits(features), labels)
+    def forward(self, features: Array, labels: Integers) -> Tensor:
+        return CrossEntropy()(self.logits(features), labels)
 
     @torch.no_grad()
-    def update(self, features: Tensor, labels: Tensor) -> None:
+    def update(self, features: Array, labels: Integers) -> None:
+        features, labels = batch_for(self.bank, features, labels)
         features = F.normalize(features, dim=1)
         if self.rule == "each":
             write_in_order(self.bank, labels, features, self.momentum)
@@ -45,13 +53,13 @@ class ClusterMemory(nn.Module):
             write_once(self.bank, labels, least_similar(self.bank, labels, features), self.momentum)
         else:
             same = (labels[:, None] == labels).to(features.dtype)
-            write_once(self.bank, labels, same @ features / same.sum(dim=1, keepdim=True), self.momentum)
+            write_once(self.bank, labels, products(same, features.T) / same.sum(dim=1, keepdim=True), self.momentum)
 
 
 class HybridMemory(nn.Module):
     """One row for each image, read through the mean of each label's rows (Ge et al., SpCL, NeurIPS 2020).
 
-    Features are unit rows. Labels lie in range(size), and may have gaps.
+    Features are unit rows. Labels lie in range(size), and may have gaps. An image labelled -1 is a class of its own.
     """
 
     def __init__(self, size: int, width: int, *, temperature: float = 0.05, momentum: float = 0.2) -> None:
@@ -60,19 +68,34 @@ class HybridMemory(nn.Module):
         self.bank = nn.Buffer(torch.zeros(size, width))
         self.labels = nn.Buffer(torch.arange(size))
 
-    def forward(self, features: Tensor, rows: Tensor) -> Tensor:
+    def forward(self, features: Array, rows: Integers) -> Tensor:
+        features, rows = batch_for(self.bank, features, rows)
+        outliers = self.labels < 0
+        # The labels that no image has sort first, and there are enough for every outlier.
+        labels = torch.where(outliers, _sizes(self.labels).argsort()[outliers.cumsum(0) - 1], self.labels)
         # The similarity to a mean is the mean of the similarities, and those are far fewer numbers to add.
-        similarities = self.bank @ features.T / self.temperature
-        totals = torch.zeros_like(similarities).index_add(0, self.labels, similarities)
-        sizes = torch.zeros_like(self.labels).index_add(0, self.labels, torch.ones_like(self.labels))
+        similarities = products(self.bank, features) / self.temperature
+        totals, sizes = torch.zeros_like(similarities).index_add(0, labels, similarities), _sizes(labels)
         logits = (totals.T / sizes.clamp(min=1)).masked_fill(sizes == 0, -torch.inf)
-        probability = logits.softmax(dim=1).gather(1, self.labels[rows, None])
+        probability = logits.softmax(dim=1).gather(1, labels[rows, None])[:, 0]
         # The floor is part of the method: it silences hopeless samples.
-        return -(probability + 1e-6).log().mean()
+        return masked_mean(-(probability + 1e-6).log(), rows >= 0)
 
     @torch.no_grad()
-    def update(self, features: Tensor, rows: Tensor) -> None:
+    def update(self, features: Array, rows: Integers) -> None:
+        features, rows = batch_for(self.bank, features, rows)
         write_in_order(self.bank, rows, features, self.momentum)
+
+
+def _sizes(labels: Tensor) -> Tensor:
+    """How many images have each label in range(len(labels))."""
+    return torch.zeros_like(labels).index_add(0, labels.clamp(min=0), (labels >= 0).long())
+
+
+def batch_for(bank: Tensor, features: Array, labels: Integers) -> tuple[Tensor, Tensor]:
+    """The features with the bank's type and device, and their labels beside them."""
+    tensor = widened(features).to(bank)
+    return tensor, labels_for(tensor, labels)
 
 
 def least_similar(bank: Tensor, rows: Tensor, features: Tensor) -> Tensor:
@@ -83,19 +106,34 @@ def least_similar(bank: Tensor, rows: Tensor, features: Tensor) -> Tensor:
 
 def write_once(bank: Tensor, rows: Tensor, features: Tensor, momentum: float) -> None:
     """One write for each row. Samples that share a row must bring the same feature."""
-    bank[rows] = F.normalize(features.lerp(bank[rows], momentum), dim=1)
+    places, same = _places(rows)
+    due, writers = same.max(dim=1)
+    bank[places] = _moved(bank[places], features[writers], due, momentum)
 
 
 def write_in_order(bank: Tensor, rows: Tensor, features: Tensor, momentum: float) -> None:
     """The result of writing one sample at a time, in rounds that each write every row once."""
-    same = rows[:, None] == rows
+    places, same = _places(rows)
     writes_after = same.triu(diagonal=1).sum(dim=1)
     rounds = torch.arange(min(len(rows), _writes_remembered(momentum)), device=rows.device).flip(0)
     due, writers = (same & (writes_after == rounds[:, None, None])).max(dim=2)
-    state = bank[rows]
+    state = bank[places]
     for writing, writer in zip(due, writers, strict=True):
-        state = torch.where(writing[:, None], F.normalize(features[writer].lerp(state, momentum), dim=1), state)
-    bank[rows] = state
+        state = _moved(state, features[writer], writing, momentum)
+    bank[places] = state
+
+
+def _places(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The row at which each sample stores a result, and the (N, N) mask of the samples that write to that row.
+
+    So that shapes stay fixed, an outlier stores to row 0 whatever the other samples make of that row.
+    """
+    places = rows.clamp(min=0)
+    return places, places[:, None] == rows
+
+
+def _moved(state: Tensor, features: Tensor, due: Tensor, momentum: float) -> Tensor:
+    return torch.where(due[:, None], F.normalize(features.lerp(state, momentum), dim=1), state)
 
 
 def _writes_remembered(momentum: float) -> int:

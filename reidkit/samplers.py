@@ -11,6 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from reidkit.arrays import Integers, integers
 from reidkit.errors import UsageError
 from reidkit.options import Count, Kind
 
@@ -34,14 +35,14 @@ class CrossCameraSampler:
     instances: Count = 4
     use_cameras: bool = True
 
-    def __call__(self, labels: Tensor, cameras: Tensor, steps: int, rng: np.random.Generator) -> Tensor:
+    def __call__(self, labels: Integers, cameras: Integers, steps: int, rng: np.random.Generator) -> Tensor:
         groups = list(members_by_label(labels).values())
         if not groups:
             raise UsageError("No image has a label, so there is nothing to sample.")
         chained = sum(self.instances if len(members) > 1 else 1 for members in groups) < self.batch_size
         if chained:
             logger.warning("%d clusters do not fill a batch of %d, so they repeat.", len(groups), self.batch_size)
-        places = cameras.cpu().numpy()
+        places = integers(cameras, "cameras", len(labels)).cpu().numpy()
         batches: list[list[int]] = []
         batch: list[int] = []
         while True:
@@ -93,7 +94,7 @@ class PairedSampler:
         return self.classes * self.instances
 
     def __call__(
-        self, visible: Tensor, infrared: Tensor, steps: int, rng: np.random.Generator, *, cycled: bool = True
+        self, visible: Integers, infrared: Integers, steps: int, rng: np.random.Generator, *, cycled: bool = True
     ) -> Pairs:
         """Draw the classes that both spectra have. Cycling uses up classes and images before any repeats."""
         pools = members_by_label(visible), members_by_label(infrared)
@@ -101,7 +102,7 @@ class PairedSampler:
         visible_images, infrared_images = (self._fill(slots, pool, rng, cycled) for pool in pools)
         return Pairs(visible_images, infrared_images, self._labels(slots))
 
-    def unpaired(self, visible: Tensor, infrared_count: int, steps: int, rng: np.random.Generator) -> Pairs:
+    def unpaired(self, visible: Integers, infrared_count: int, steps: int, rng: np.random.Generator) -> Pairs:
         """Draw before infrared images have labels: they cycle through the slots whatever the class."""
         pool = members_by_label(visible)
         slots = self._slots(sorted(pool), steps, rng, cycled=True)
@@ -134,7 +135,7 @@ class PairedSampler:
 
     def _fill(self, slots: np.ndarray, pool: dict[int, np.ndarray], rng: np.random.Generator, cycled: bool) -> Tensor:
         images = np.empty((slots.size, self.instances), dtype=np.int64)
-        for label, places in members_by_label(torch.from_numpy(slots.ravel())).items():
+        for label, places in members_by_label(slots.ravel()).items():
             count = len(places) * self.instances
             drawn = _cycle(pool[label], count, rng) if cycled else rng.choice(pool[label], count)
             images[places] = drawn.reshape(-1, self.instances)
@@ -144,8 +145,8 @@ class PairedSampler:
         return torch.from_numpy(slots.repeat(self.instances, axis=1))
 
 
-def members_by_label(labels: Tensor) -> dict[int, np.ndarray]:
-    values = labels.cpu().numpy()
+def members_by_label(labels: Integers) -> dict[int, np.ndarray]:
+    values = integers(labels, "labels").cpu().numpy()
     order = np.argsort(values, kind="stable")
     names, starts = np.unique(values[order], return_index=True)
     return {int(name): members for name, members in zip(names, np.split(order, starts[1:]), strict=False) if name >= 0}

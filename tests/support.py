@@ -2,6 +2,9 @@
 
 import json
 import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +128,24 @@ def load_imagenet(backbone):
         pytest.skip("needs huggingface.co")
 
 
+def torchrun(*words, cwd):
+    """Two real processes, on gloo over loopback. Returns what they printed."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    done = subprocess.run(
+        [sys.executable, *launch, *words],
+        cwd=cwd,
+        env=os.environ | loopback,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done.stdout + done.stderr
+
+
 def assert_near(actual, expected, tolerance=1e-5):
     actual, expected = (
         torch.as_tensor(np.asarray(each) if not torch.is_tensor(each) else each) for each in (actual, expected)
@@ -137,11 +158,10 @@ def blobs(count, groups, width=16, noise=0.6):
 
 
 def dense(graph):
-    matrix = 1 - torch.eye(graph.size, dtype=graph.distances.dtype)
-    matrix[graph.first.cpu(), graph.second.cpu()] = matrix[graph.second.cpu(), graph.first.cpu()] = (
-        graph.distances.cpu()
-    )
-    return matrix
+    first, second, twins = graph.first.cpu(), graph.second.cpu(), graph.twins.cpu()
+    matrix = torch.ones(graph.size, graph.size, dtype=graph.distances.dtype)
+    matrix[first, second] = matrix[second, first] = graph.distances.cpu()
+    return matrix[twins][:, twins].fill_diagonal_(0)
 
 
 def weights(run):

@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import references
 from reidkit import UsageError, arrays
-from reidkit.clustering import cluster, dbscan, jaccard_graph, nearest_neighbours
+from reidkit.clustering import cluster, dbscan, jaccard_graph, nearest_neighbours, twins
 from reidkit.evaluation import rerank
+from reidkit_mmt import radius_from_share
 from support import assert_near, blobs, dense, golden
 
 EVERYTHING = 1 - 1e-7
@@ -118,3 +121,32 @@ def test_tiled_neighbours_are_a_stable_sort(monkeypatch, device, tied, k, among)
         (among.start or 0) + similarity.argsort(dim=1, descending=True, stable=True)[:, :k]
     )
     assert_near(found.farthest, 2 - 2 * similarity.amin(dim=1))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_crowds_of_identical_rows_give_the_dense_result(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(twins, "CROWD", 1 + seed % 2)
+    patterns = torch.from_numpy(rng.choice([-0.25, 0.25], (30, 16)))
+    features = patterns[rng.permutation([0] * 30 + [1] * 15 + list(range(30)))]
+    k1, k2, variant = int(rng.integers(4, 10)), 1 + seed % 4, ("cluster", "classic")[seed % 3 > 0]
+    expected = references.jaccard(features, k1, k2, variant)[0]
+    graph = jaccard_graph(features, k1=k1, k2=k2, eps=EVERYTHING, variant=variant)
+    assert graph.twins.bincount().max() > 15
+    assert_near(dense(graph), expected, 1e-6)
+    for eps, min_samples in product([0.11, 0.43, 0.61, 0.87], [1, 2, 4, 25, 33]):
+        wanted = DBSCAN(eps, min_samples=min_samples, metric="precomputed").fit_predict(expected)
+        assert dbscan(graph, eps=eps, min_samples=min_samples).tolist() == wanted.tolist()
+    if variant == "classic":
+        distances = np.sort(expected[np.triu_indices(len(expected), 1)])
+        distances = distances[distances > 1e-6]
+        assert_near(radius_from_share(features, 0.1, k1=k1, k2=k2), distances[: round(0.1 * len(distances))].mean())
+
+
+def test_identical_rows_add_no_pairs():
+    features = blobs(1500, 50, noise=0.3)
+    distinct = jaccard_graph(features)
+    features[::2] = features[0].clone()
+    graph = jaccard_graph(features)
+    assert len(graph.first) < len(distinct.first)
+    assert dbscan(graph, eps=0.6)[::2].unique().tolist() == [0]

@@ -73,7 +73,7 @@ def test_batch_norm_groups_equal_separate_devices(count):
         rtol=1e-3,
     )
     for name, buffer in grouped.named_buffers():
-        assert_near(buffer, torch.stack([replica.get_buffer(name) for replica in replicas]).mean(dim=0))
+        assert_near(buffer, replicas[0].get_buffer(name))
 
 
 def test_statistics_kept_uses_batch_statistics_and_moves_no_average():
@@ -220,3 +220,25 @@ def test_a_network_that_overflows_when_folded_runs_as_it_is(good_batches):
         embedder(images, "visible")
     embedder.fast.backbone.stem[0].bias.fill_(torch.inf)
     assert_near(embedder(images, "visible"), torch.nn.functional.normalize(encoder(images).embedding))
+
+
+def test_inheriting_names_the_parts_that_it_leaves_out_and_refuses_another_backbone(caplog):
+    agw = Encoder(resnet18(), Architecture(pooling="learned_gem", two_stems=True, non_local=1))
+    other = Encoder(resnet18(), Architecture(non_local=2))
+    agw.inherit(agw.state_dict())
+    assert not caplog.records
+    other.inherit(agw.state_dict())
+    assert "backbone.infrared_stem, backbone.non_local, pooling are left out" in caplog.text
+    assert other.backbone.stem.conv1.weight.equal(agw.backbone.stem.conv1.weight)
+    for state in (Encoder(TinyBackbone()).state_dict(), {"backbone.stem.conv1.weight": torch.zeros(3)}):
+        with pytest.raises(UsageError, match=r"do not fit this encoder.*backbone\.stem"):
+            other.inherit(state)
+
+
+def test_a_files_extra_tensors_are_named_unless_they_are_the_imagenet_classifier(tmp_path, caplog):
+    state, backbone = torchvision.models.resnet18().state_dict(), resnet18()
+    for name, extra in (("plain", {}), ("more", {"bottleneck.weight": torch.ones(512)})):
+        save_file(state | extra, tmp_path / name)
+        load_weights(backbone, tmp_path / name)
+        assert len(caplog.records) == len(extra)
+    assert "has no bottleneck." in caplog.text

@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 
 import references
 from reidkit import UsageError
+from reidkit.labeling import TrueLabeler
 from reidkit_otla import OTLA, OptimalTransport, prediction_alignment, reversal_coefficient, reverse_gradient, sinkhorn
 from reidkit_otla.method import TransportTraining, log_mean_probabilities
 from support import assert_near, log
@@ -134,3 +135,11 @@ def test_labels_lag_one_epoch_only_in_the_released_order(train, monkeypatch, ord
     train("labeler.name=truth", f"method.order={order}", "train.steps=1", "method.sampler.instances=3")
     follows_old, follows_new = zip(*epochs, strict=True)
     assert (follows_old if order == "draw_first" else follows_new) == (order == "assign_first", True, True)
+
+
+def test_an_epoch_does_not_count_visible_outliers(train, monkeypatch):
+    read, planned, plan = TrueLabeler.read, [], TransportTraining.plan
+    monkeypatch.setattr(TrueLabeler, "read", lambda *args: read(*args).where(read(*args) < 5, -1))
+    monkeypatch.setattr(TransportTraining, "plan", lambda *args: planned.append(args[2]) or plan(*args))
+    train("labeler.name=truth", "train.steps=null", "train.epochs=1", "method.sampler.instances=2")
+    assert planned == [5 * 8 // 8 + 1]

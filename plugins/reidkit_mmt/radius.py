@@ -1,27 +1,33 @@
 """MMT's rule for DBSCAN's eps."""
 
 import torch
-from torch import Tensor
 
+from reidkit.arrays import Array, unit_rows
 from reidkit.clustering import Backend
-from reidkit.clustering.jaccard import close_pairs
+from reidkit.clustering.jaccard import distinct_pairs
 from reidkit.clustering.reciprocal import reciprocal_vectors
+from reidkit.clustering.twins import first_twins
 
 ZERO = 1e-6
 """A distance that is zero on paper comes out below this."""
 
 
 def radius_from_share(
-    features: Tensor, share: float = 0.0016, *, k1: int = 20, k2: int = 6, neighbours: Backend = "exact"
+    features: Array, share: float = 0.0016, *, k1: int = 20, k2: int = 6, neighbours: Backend = "exact"
 ) -> float:
-    """The mean of the smallest `share` of the non-zero Jaccard distances between unit rows."""
-    vectors, _ = reciprocal_vectors(features, k1, k2, "classic", neighbours)
-    pairs = len(features) * (len(features) - 1) // 2
-    most, smallest = max(1, round(share * pairs)), features.new_empty(0)
-    for _, _, distances in close_pairs(vectors, vectors.size):
-        pairs -= int((distances < ZERO).sum())
-        smallest = torch.cat([smallest, distances[distances >= ZERO]])
-        smallest = smallest.topk(min(most, len(smallest)), largest=False).values
+    """The mean of the smallest `share` of the non-zero Jaccard distances between the rows."""
+    vectors, _ = reciprocal_vectors(unit_rows(features), k1, k2, "classic", neighbours)
+    pairs, twins = len(features) * (len(features) - 1) // 2, first_twins(vectors)
+    most, copies = max(1, round(share * pairs)), twins.bincount()
+    smallest, repeats = vectors.values.new_empty(0), copies.new_empty(0)
+    for first, second, distances in distinct_pairs(vectors, twins):
+        counts = torch.where(first == second, copies[first] * (copies[first] - 1) // 2, copies[first] * copies[second])
+        apart = distances >= ZERO
+        pairs -= int(counts[~apart].sum())
+        smallest = torch.cat([smallest, distances[apart]])
+        smallest, order = smallest.topk(min(most, len(smallest)), largest=False)
+        repeats = torch.cat([repeats, counts[apart]])[order]
     wanted = max(1, round(share * pairs))
+    taken = repeats.cumsum(0).clamp(max=wanted).diff(prepend=repeats.new_zeros(1))
     # Pairs that share no neighbour are at distance 1.
-    return (float(smallest[:wanted].sum()) + max(0, wanted - len(smallest))) / wanted
+    return (float((smallest * taken).sum()) + wanted - int(taken.sum())) / wanted

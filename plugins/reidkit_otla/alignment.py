@@ -3,14 +3,17 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from reidkit.arrays import Array, products, widened
 
-def prediction_alignment(visible: Tensor, infrared: Tensor) -> tuple[Tensor, Tensor]:
+
+def prediction_alignment(visible: Array, infrared: Array) -> tuple[Tensor, Tensor]:
     """The paper's L_vr and L_rv, from each spectrum's identity logits. Gradients flow through every argument."""
+    visible, infrared = widened(visible), widened(infrared)
     return _divergence(visible, _mix(visible, infrared)), _divergence(_mix(infrared, visible), _mix(infrared, infrared))
 
 
 def _mix(queries: Tensor, values: Tensor) -> Tensor:
-    return (F.normalize(queries, dim=1) @ F.normalize(values, dim=1).T).softmax(dim=1) @ values
+    return products(products(F.normalize(queries, dim=1), F.normalize(values, dim=1)).softmax(dim=1), values.T)
 
 
 def _divergence(first: Tensor, second: Tensor) -> Tensor:

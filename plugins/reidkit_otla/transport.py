@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reidkit import UsageError
-from reidkit.arrays import Array, as_tensor
+from reidkit.arrays import Array, as_tensor, widened
 from reidkit.options import Count, Positive
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Transport(NamedTuple):
 
 
 def sinkhorn(
-    log_kernel: Tensor, class_shares: Tensor | None = None, *, tolerance: float = 0.1, max_iterations: int = 5000
+    log_kernel: Array, class_shares: Array | None = None, *, tolerance: float = 0.1, max_iterations: int = 5000
 ) -> Transport:
     """Scale exp(log_kernel) until its rows sum to 1/n and its columns to `class_shares`, equal by default.
 
@@ -36,14 +36,14 @@ def sinkhorn(
     two matrix-vector products on top of them. Every tenth one stops if the row scalings' summed relative change
     is at most `tolerance`.
     """
-    log_kernel = log_kernel.double()
+    log_kernel = widened(log_kernel).double()
     if log_kernel.isnan().any() or log_kernel.isposinf().any():
         raise UsageError("Optimal transport was given scores that are NaN or infinite.")
     possible = log_kernel.isfinite()
     if not (possible.any(dim=0).all() and possible.any(dim=1).all()):
         raise UsageError("Optimal transport was given an item or a class whose every score is -inf.")
     items, classes = log_kernel.shape
-    shares = log_kernel.new_ones(classes) if class_shares is None else class_shares.to(log_kernel)
+    shares = log_kernel.new_ones(classes) if class_shares is None else widened(class_shares).to(log_kernel)
     shares = shares / shares.sum()
 
     log_rows = log_kernel.new_full((items,), -math.log(items))

@@ -17,9 +17,12 @@ def dbscan(graph: Graph, *, eps: float, min_samples: int = 4) -> Tensor:
     if min_samples < 1:
         raise UsageError(f"min_samples must be at least 1, not {min_samples}.")
     size, close = graph.size, graph.distances <= eps
-    source = torch.cat([graph.first[close], graph.second[close]])
-    target = torch.cat([graph.second[close], graph.first[close]])
-    core = torch.bincount(source, minlength=size) + 1 >= min_samples
+    first, second = graph.first[close], graph.second[close]
+    own = torch.arange(size, device=first.device)
+    twins = own if graph.twins is None else graph.twins
+    source, target = torch.cat([first, second[first != second]]), torch.cat([second, first[first != second]])
+    reached = twins.bincount(minlength=size)[target] - (source == target).long()
+    core = torch.ones_like(own).index_add_(0, source, reached) >= min_samples
 
     linked = core[source] & core[target]
     components = linked_components(source[linked], target[linked], size)
@@ -28,6 +31,9 @@ def dbscan(graph: Graph, *, eps: float, min_samples: int = 4) -> Tensor:
     # A cluster is named by its lowest core sample, and a border sample takes the lowest name in reach.
     names = torch.from_numpy(lowest_member).to(core.device).masked_fill(~core, size)
     names = names.scatter_reduce(0, target, names[source], "amin")
+    # Twins go with their first, unless they are core samples that reach no core sample, not even each other.
+    alone = core.index_fill(0, source[linked], False)
+    names = torch.where(alone[twins], own, names[twins])
     return names.unique(return_inverse=True)[1].masked_fill(names == size, -1)
 
 

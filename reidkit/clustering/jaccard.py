@@ -9,17 +9,24 @@ from torch import Tensor
 from reidkit.arrays import Array, block_elements, expand_ranges, unit_rows
 from reidkit.clustering.neighbours import Backend
 from reidkit.clustering.reciprocal import SparseRows, Variant, reciprocal_vectors
+from reidkit.clustering.twins import first_twins
 from reidkit.errors import UsageError
 
 
 class Graph(NamedTuple):
-    """Every pair `first < second` whose distance is at most `eps`. It serves any smaller eps too."""
+    """Every pair `first < second` whose distance is at most `eps`. It serves any smaller eps too.
+
+    A crowd of identical samples would have N x N pairs, so its first sample stands for them all. That sample's pair
+    with itself holds the distance between any two of them.
+    """
 
     size: int
     eps: float
     first: Tensor
     second: Tensor
     distances: Tensor
+    twins: Tensor | None = None
+    """(N,): the sample that stands for each one. None means that each stands for itself."""
 
 
 def jaccard_graph(
@@ -38,11 +45,23 @@ def jaccard_graph(
 
 
 def graph_of(vectors: SparseRows, eps: float) -> Graph:
-    pieces = []
-    for first, second, distances in close_pairs(vectors, vectors.size):
+    pieces, twins = [], first_twins(vectors)
+    for first, second, distances in distinct_pairs(vectors, twins):
         kept = (distances <= eps).nonzero()[:, 0]
         pieces.append((first[kept], second[kept], distances[kept]))
-    return Graph(vectors.size, eps, *(torch.cat(piece) for piece in zip(*pieces, strict=True)))
+    first, second, distances = (torch.cat(piece) for piece in zip(*pieces, strict=True))
+    return Graph(vectors.size, eps, first, second, distances, twins)
+
+
+def distinct_pairs(vectors: SparseRows, twins: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """`close_pairs`, with each crowd of twins reduced to its first row, which is also paired with itself."""
+    copies = twins.bincount(minlength=vectors.size)
+    crowds = (copies > 1).nonzero()[:, 0]
+    if len(crowds):
+        vectors = vectors.select(vectors.shared() & (copies > 0)[vectors.rows])
+        overlap = vectors.values.new_zeros(vectors.size).index_add_(0, vectors.rows, vectors.values)
+        yield crowds, crowds, _distance(overlap[crowds])
+    yield from close_pairs(vectors, vectors.size)
 
 
 def close_pairs(vectors: SparseRows, stop: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -77,5 +96,9 @@ def close_pairs(vectors: SparseRows, stop: int) -> Iterator[tuple[Tensor, Tensor
         cells = cells[claims.scatter_(0, cells, numbers).index_select(0, cells) == numbers]
         overlap = totals.index_select(0, cells)
         totals.index_fill_(0, cells, 0)
-        yield row + cells // size, cells % size, (1 - overlap / (2 - overlap)).clamp(min=0)
+        yield row + cells // size, cells % size, _distance(overlap)
         row = end
+
+
+def _distance(overlap: Tensor) -> Tensor:
+    return (1 - overlap / (2 - overlap)).clamp(min=0)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from reidkit.arrays import block_elements, dot_products, stable_topk
+from reidkit.arrays import Array, block_elements, dot_products, like, stable_topk, unit_rows
 from reidkit.clustering.approximate import REFINEMENTS, approximate_search, least_similarities, refine
 from reidkit.errors import UsageError, suggest
 from reidkit.team import current_team
@@ -24,15 +24,22 @@ class Neighbours(NamedTuple):
     """(N,): the squared distance to the farthest of all rows."""
 
 
-def nearest_neighbours(features: Tensor, k: int, among: slice = slice(None), backend: Backend = "exact") -> Neighbours:
-    """The `k` nearest of each unit row among a stretch of the rows, or the whole stretch if it is shorter."""
+def nearest_neighbours(features: Array, k: int, among: slice = slice(None), backend: Backend = "exact") -> Neighbours:
+    """The `k` nearest of each row by cosine, among a stretch of the rows, or the whole stretch if it is shorter.
+
+    The result holds the same kind of array as `features`.
+    """
     if backend not in get_args(Backend):
         raise UsageError(f"Unknown source of neighbours '{backend}'. {suggest(backend, get_args(Backend))}")
+    if k < 1:
+        raise UsageError(f"k must be at least 1, not {k}.")
     columns = range(len(features))[among]
     rows, search = current_team().share(len(features)), _exact if backend == "exact" else _approximate
-    own = search(features, min(k, len(columns)), rows, columns)
+    own = search(unit_rows(features), min(k, len(columns)), rows, columns)
     indices, similarities, least = (_with_other_shares(each, rows, len(features)) for each in own)
-    return Neighbours(indices, squared_distance(similarities), squared_distance(least))
+    return Neighbours(
+        *(like(features, each) for each in (indices, squared_distance(similarities), squared_distance(least)))
+    )
 
 
 def squared_distance(similarity: Tensor) -> Tensor:

@@ -26,6 +26,15 @@ class SparseRows(NamedTuple):
         """Where each row's entries start, and where the last one ends."""
         return torch.searchsorted(self.rows, torch.arange(self.size + 1, device=self.rows.device))
 
+    def select(self, kept: Tensor) -> "SparseRows":
+        """The matrix with only the entries that the mask keeps."""
+        entries = kept.nonzero()[:, 0]
+        return SparseRows(self.size, self.rows[entries], self.columns[entries], self.values[entries])
+
+    def shared(self) -> Tensor:
+        """Whether each entry's column is used by another row too."""
+        return (self.columns.bincount() > 1)[self.columns]
+
 
 def reciprocal_vectors(
     features: Tensor, k1: int, k2: int, variant: Variant, backend: Backend = "exact"

@@ -1,6 +1,7 @@
 """Images to embeddings: a backbone, pooling and a neck."""
 
 import copy
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -15,6 +16,11 @@ from reidkit.models.pooling import Pooling, PoolingName, average
 from reidkit.options import Natural, Weight
 from reidkit.team import current_team
 
+logger = logging.getLogger(__name__)
+
+OPTIONAL_PARTS = ("backbone.infrared_stem.", "backbone.non_local.", "pooling.", "neck.")
+"""Those that an `Architecture` adds or leaves out."""
+
 
 class Backbone(nn.Module):
     """A stem followed by stages. A plugin's backbone subclasses this."""
@@ -26,6 +32,8 @@ class Backbone(nn.Module):
     """The channels of the stem's output, if it makes features, then of each stage's."""
     imagenet: str | None = None
     """The Hugging Face repository whose model.safetensors holds its ImageNet weights."""
+    heads: tuple[str, ...] = ()
+    """The prefixes of the ImageNet classifier's tensors, which a file may hold and an encoder has no use for."""
 
     def forward(self, stem_output: Tensor) -> list[Tensor]:
         """The feature map after each stage."""
@@ -105,11 +113,23 @@ class Encoder(nn.Module):
         return {name: tensor for name, tensor in self.state_dict().items() if ".source." not in name}
 
     def inherit(self, state: Mapping[str, Tensor]) -> None:
-        """Take over another encoder's tensors, as far as the two architectures agree."""
+        """Take over another encoder's tensors. One stem serves as both.
+
+        A part that the two architectures do not share is left out with a warning. Any other misfit is an error.
+        """
+        own = self.state_dict()
+        misfits = [name for name, value in state.items() if name not in own or own[name].shape != value.shape]
+        if foreign := [name for name in misfits if not name.startswith(OPTIONAL_PARTS)]:
+            raise UsageError(
+                f"The weights do not fit this encoder: {len(foreign)} tensors are extra or of another shape, "
+                f"such as {foreign[0]}."
+            )
+        if dropped := tuple(part for part in OPTIONAL_PARTS if any(name.startswith(part) for name in misfits)):
+            names = ", ".join(part.removesuffix(".") for part in dropped)
+            logger.warning("The weights of %s are left out, since this architecture differs there.", names)
         doubled = {name.replace("backbone.stem.", "backbone.infrared_stem."): value for name, value in state.items()}
-        own, offered = self.state_dict(), doubled | dict(state)
-        fitting = {name: value for name, value in offered.items() if name in own and own[name].shape == value.shape}
-        self.load_state_dict(fitting, strict=False)
+        offered = doubled | dict(state)
+        self.load_state_dict({name: offered[name] for name in offered if not name.startswith(dropped)}, strict=False)
 
     def forward(
         self,

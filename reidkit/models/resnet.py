@@ -13,6 +13,8 @@ Stride = Literal[1, 2]
 
 
 class ResNet(Backbone):
+    heads = ("fc.",)
+
     def __init__(self, depth: int, last_stride: Stride) -> None:
         super().__init__()
         net = torchvision.models.get_model(f"resnet{depth}")

@@ -1,5 +1,6 @@
 """Starting weights for a backbone. Anything short of a full match is an error."""
 
+import logging
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from reidkit.errors import UsageError
 from reidkit.files import read_tensors
 from reidkit.models.encoder import Architecture, Backbone, Encoder
+
+logger = logging.getLogger(__name__)
 
 Weights = Literal["imagenet", "none"] | Path
 
@@ -50,6 +53,10 @@ def load_weights(backbone: Backbone, weights: Weights) -> dict[str, Tensor]:
             f"{path} does not fit model.backbone: {len(unmatched)} tensors are missing, extra or of another shape, "
             f"such as {unmatched[0]}."
         )
+    unused = sorted(key for key in found.keys() - backbone.state_dict().keys() if not key.startswith(backbone.heads))
+    if unused and not description and weights != "imagenet":
+        names = ", ".join(sorted({key.split(".")[0] for key in unused}))
+        logger.warning("%d tensors of %s are left out, since the backbone has no %s.", len(unused), path, names)
     backbone.load_state_dict({key: found[key] for key in wanted}, strict=False)
     return tensors if description else {}
 

@@ -18,6 +18,7 @@ from reidkit.training.checkpoint import Checkpoint, Position
 from reidkit.training.graphs import replayable
 from reidkit.training.method import Batch, Method, Plan
 from reidkit.training.optimizer import Adam, ScheduledAdam
+from reidkit.training.state import State
 from reidkit.training.step import Step, worth_compiling
 
 CHECK_EVERY = 50
@@ -44,10 +45,9 @@ class Loop:
         """Train `method`, from the stage's checkpoint if there is one."""
         method.to(self.runtime.device).train()
         optimizer = ScheduledAdam(adam, method, self.runtime.device)
-        state = {f"method.{name}": tensor for name, tensor in method.state_dict().items()}
-        state |= {f"adam.{name}": tensor for name, tensor in optimizer.state().items()}
-        checkpoint = self.observer.checkpoint(stage)
-        if position := checkpoint.restore(state):
+        state, checkpoint = State(method, optimizer), self.observer.checkpoint(stage)
+        state.make_room(checkpoint.path, self.runtime.device)
+        if position := checkpoint.restore(state.tensors()):
             # So that the next epoch's labels are compared with these, as in an unbroken run.
             self.observer.inspect(method, None)
             self.observer.record(stage, position, announce=False)
@@ -55,7 +55,7 @@ class Loop:
             position = Position()
             self.runtime.reseed(self.seed, stage, "start")
             method.start()
-            current_team().follow_(state.values())
+            current_team().follow_(state.tensors().values())
         if position.epochs > epochs:
             raise UsageError(f"The stage '{stage}' has already trained for {position.epochs} epochs, not {epochs}.")
         if position.finished and position.epochs < epochs:
@@ -63,7 +63,7 @@ class Loop:
 
         def complete(entry: dict[str, Any]) -> None:
             position.log.append(entry)
-            checkpoint.save(state, position)
+            checkpoint.save(state.tensors(), position)
             self.observer.record(stage, position, announce=True)
 
         step, run = None, None
@@ -88,7 +88,7 @@ class Loop:
         if not position.finished:
             self.runtime.reseed(self.seed, stage, "finish")
             method.finish()
-            current_team().follow_(state.values())
+            current_team().follow_(state.tensors().values())
             position.finished = True
             complete(self.observer.inspect(method, None))
         # What follows must not depend on whether this stage was trained or restored.
@@ -106,11 +106,12 @@ class Loop:
 
 def _agreed(method: Method, rounds: Iterator[Plan]) -> Iterator[Plan]:
     """The rounds, with every process on the leader's labels, memories and batches before and after each."""
-    team, state = current_team(), method.state_dict().values()
+    team = current_team()
     for plan in rounds:
-        team.follow_([*state, *(each for draw in plan.values() for each in (draw.indices, draw.labels))])
+        team.follow_(method.state_dict().values())
+        team.follow_(each for draw in plan.values() for each in (draw.indices, draw.labels))
         yield plan
-        team.follow_(state)
+        team.follow_(method.state_dict().values())
 
 
 def _run_epoch(

@@ -62,7 +62,7 @@ class Method(nn.Module):
     """One stage's networks and all of its state, so that `state_dict()` is a whole checkpoint.
 
     `forward` and `update` may be recorded once and replayed. They keep fixed shapes, read no value back to the
-    host, and take all that varies from buffers. Buffers are refilled in place, never replaced.
+    host, and take all that varies from buffers. A buffer that they use is refilled in place, never replaced.
     """
 
     restarts_optimizer: ClassVar[bool] = False

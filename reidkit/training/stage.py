@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from reidkit.data import ImageSet, Modality
 from reidkit.models import Encoder
-from reidkit.training.loop import Loop
 from reidkit.training.method import Method
 from reidkit.training.optimizer import Adam
 
@@ -18,6 +18,13 @@ class Source(NamedTuple):
 
     images: ImageSet
     labels: Tensor
+
+
+class Trainer(Protocol):
+    """What a procedure may ask of the training loop."""
+
+    def fit(self, stage: str, method: Method, adam: Adam, epochs: int, steps: int) -> None: ...
+    def replayable(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,22 @@ class Stage:
     """The training images of one spectrum, at the procedure's size."""
     encoder: Callable[..., Encoder]
     """A new encoder, with the run's starting weights or with those of a given file."""
-    loop: Loop
+    loop: Trainer
     source: Source | None = None
+
+    def __post_init__(self) -> None:
+        # The loop's observer and the run behind these callables know the identities, so only the calls are kept.
+        loop = SimpleNamespace(fit=_sealed(self.loop.fit), replayable=_sealed(self.loop.replayable))
+        for name, value in {"images": _sealed(self.images), "encoder": _sealed(self.encoder), "loop": loop}.items():
+            object.__setattr__(self, name, value)
 
     def fit(self, method: Method, *, default_steps: int | None = None) -> Method:
         steps = self.steps or default_steps
         assert steps, "a procedure whose `steps` is None must pass default_steps"
         self.loop.fit(self.name, method, self.optimizer, self.epochs, steps)
         return method
+
+
+def _sealed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same call, without the attributes by which a partial or a bound method leads to its owner."""
+    return lambda *arguments, **options: function(*arguments, **options)
