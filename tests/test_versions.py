@@ -10,13 +10,14 @@ import pytest
 import torch
 import yaml
 
-import reidkit
 from reidkit import UsageError, formats, runs
 from reidkit.config import configure, load_experiment, read_layers, read_overrides
 from reidkit.data import ImageSet
 from reidkit.files import read_json
+from reidkit.inference import Model
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.reproducing import plan_jobs, read_table
+from reidkit.runtime import Runtime
 from reidkit.search import Index
 from support import QUICK, REPOSITORY, TinyBackbone, combination, results
 
@@ -77,7 +78,7 @@ def test_a_run_from_before_a_key_resumes_as_it_was_and_a_new_one_takes_the_defau
         return load(root, records, preprocessing, device)
 
     def interpolation(run):
-        return reidkit.load(run, registry=registry).preprocessing.interpolation
+        return Model.open(run, Runtime.select("cpu", "fp32"), registry).preprocessing.interpolation
 
     monkeypatch.setattr(ImageSet, "load", spy)
     options = [*combination("truth", "adca"), *UNTRAINED]
@@ -134,6 +135,6 @@ class ScaledBackbone(TinyBackbone):
 def test_a_backbone_with_a_dataclass_option_loads(train, registry):
     registry.add("backbone", "scaled", ScaledBackbone)
     run = train(*UNTRAINED, "model.backbone=scaled", "model.scaling.factors=[2,3]")
-    assert reidkit.load(run, registry=registry).encoder.backbone.scaling == Scaling((2.0, 3.0))
+    assert Model.open(run, Runtime.select("cpu", "fp32"), registry).encoder.backbone.scaling == Scaling((2.0, 3.0))
     again = runs.evaluate_run(run, ["precision=fp32", "device=cpu"], registry=registry)
     torch.testing.assert_close(again["results"][0]["mAP"], results(run)["results"][0]["mAP"])

@@ -170,9 +170,9 @@ class RunFolder:
     def write_config(self, config: CfgNode) -> None:
         write_text(self.config, config.dump(sort_keys=False, allow_unicode=True, default_flow_style=None, width=120))
 
-    def keep_edited_labels(self, written: str | None) -> None:
-        """Copy labels.csv aside, unless it still has the digest that it was `written` with."""
-        if self.labels.exists() and file_digest(self.labels) != written:
+    def keep_edited_labels(self, *written: str | None) -> None:
+        """Copy labels.csv aside, unless it has one of the digests that reidkit has `written` it with."""
+        if self.labels.exists() and file_digest(self.labels) not in written:
             kept = next(path for number in count(1) if not (path := self.path / f"labels-kept-{number}.csv").exists())
             with replacing(kept) as scratch:
                 shutil.copy2(self.labels, scratch)

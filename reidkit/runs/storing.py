@@ -33,7 +33,7 @@ def store(
         with replacing(folder.results) as scratch:
             write_json(scratch, results, formats.RESULTS)
             if not (same_model and folder.labels.exists()):
-                folder.keep_edited_labels(earlier.get("labels_file"))
+                folder.keep_edited_labels(earlier.get("labels_file"), results["labels_file"])
             folder.results.unlink(missing_ok=True)
             if not (same_model and earlier.get("results") == results["results"]):
                 folder.report.unlink(missing_ok=True)
