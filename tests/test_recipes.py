@@ -27,15 +27,15 @@ def write_tree(root, seed):
     """SYSU-MM01's layout. A person is a pattern, seen in bursts of like frames, often enough for the papers' k1."""
     rng = np.random.default_rng(seed)
     (root / "exp").mkdir()
-    for split, people in (("train", "1,2,3"), ("val", "4"), ("test", "5,6")):
+    for split, people in (("train", "1,2"), ("val", "3"), ("test", "4,5")):
         (root / "exp" / f"{split}_id.txt").write_text(people)
-    for person in range(1, 7):
+    for person in range(1, 6):
         pattern = rng.uniform(0, 255, (4, 2, 3)).repeat(8, axis=0).repeat(8, axis=1)
         for camera in range(1, 7):
             infrared, folder = camera in (3, 6), root / f"cam{camera}" / f"{person:04d}"
             folder.mkdir(parents=True)
             bursts = rng.normal(pattern, 12, (3 if infrared else 2, *pattern.shape)).repeat(BURST, axis=0)
-            for number, frame in enumerate(rng.normal(bursts, 2)[: None if person < 5 else 2], start=1):
+            for number, frame in enumerate(rng.normal(bursts, 2)[: None if person < 4 else 2], start=1):
                 image = Image.fromarray(frame.clip(0, 255).astype(np.uint8))
                 image.convert("L" if infrared else "RGB").save(folder / f"{number:04d}.jpg", quality=95)
     return root
