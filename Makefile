@@ -1,6 +1,8 @@
 PYTHON ?= python3
 FAISS ?= faiss-cpu
 BIN := .venv/bin
+# The tests' tensors are small, so two processes of one thread beat one of two.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 .PHONY: demo test test-recipes lint install
 
@@ -8,10 +10,10 @@ demo: install
 	$(BIN)/reidkit train --config projects/otla/toy.yaml
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST) --dist loadfile
 
 test-recipes: install
-	$(BIN)/pytest tests/test_recipes.py
+	$(PYTEST) tests/test_recipes.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -86,7 +86,7 @@ class Spectrum(nn.Module):
         super().__init__()
         self.images = images
         self.labels = nn.Buffer(torch.full((len(images),), -1))
-        # Every cluster has at least two images. The last row is never in use, so a write to label -1 is harmless.
+        # Every cluster has at least two images. The last row is never in use, and stored checkpoints have it.
         self.memory = ClusterMemory(len(images) // 2 + 1, width, **asdict(memory))
 
     def relabel(self, labeler: Labeler, features: Tensor, subset: Tensor | None = None) -> None:
