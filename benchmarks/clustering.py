@@ -10,9 +10,9 @@ from torch import Tensor
 
 from benchmarks.harness import Bench, Case
 from benchmarks.training import arithmetic_rate
-from reidkit.arrays import row_blocks
 from reidkit.clustering import cluster, dbscan, jaccard_graph
 from reidkit.evaluation import label_quality
+from reidkit.utils.arrays import row_blocks
 from reidkit_otla import sinkhorn
 
 WIDE = {"small": (2_060, 2048), "sysu": (22_258, 2048), "large": (222_580, 2048)}

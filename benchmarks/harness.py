@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from reidkit.runtime import Runtime
+from reidkit.utils.device import Runtime
 
 PRELOADED = ["reidkit.runs", "reidkit.components", "torch._dynamo"]
 

@@ -14,9 +14,9 @@ from benchmarks import plain
 from benchmarks.harness import Bench, Case
 from benchmarks.plain import Shape
 from reidkit import runs
-from reidkit.allocator import reusing_memory
-from reidkit.arrays import dot_products
 from reidkit.training import loop
+from reidkit.utils.allocator import reusing_memory
+from reidkit.utils.arrays import dot_products
 
 RANDOM_WEIGHTS = ["model.weights=none", "train.report=false"]
 LABELLED = ["labeler.name=truth", "labeler.epochs=0"]

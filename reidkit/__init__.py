@@ -21,7 +21,7 @@ def load(run: str | Path, *, device: str = "auto", precision: str = "auto") -> "
     """Open the trained model of a run folder, or a `model.safetensors` file."""
     # Imported here so that `import reidkit` and `reidkit --help` do not wait for torch.
     from reidkit.inference import Model
-    from reidkit.runtime import Runtime
+    from reidkit.utils.device import Runtime
 
     return Model.open(Path(run), Runtime.select(device, precision))
 

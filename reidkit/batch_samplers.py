@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from reidkit.arrays import Integers, integers
 from reidkit.errors import UsageError
 from reidkit.samplers import CrossCameraSampler, PairedSampler
+from reidkit.utils.arrays import Integers, integers
 
 
 class _Batches(Sampler[list[int]]):
@@ -70,7 +70,7 @@ class PairedBatchSampler(_Batches):
         steps: int | None = None,
         seed: int | None = None,
     ) -> None:
-        """By default, a pass has about as many images of each spectrum as the larger one has."""
+        """By default, a pass has about as many images of each modality as the larger one has."""
         _require_positive(classes=classes, instances=instances, steps=steps)
         self.labels = integers(visible_labels, "visible_labels"), integers(infrared_labels, "infrared_labels")
         self.sampler = PairedSampler(classes, instances)

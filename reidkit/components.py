@@ -3,13 +3,13 @@
 from typing import Any
 
 import reidkit
-from reidkit import augmentation, crossmodal, labeling, losses, models, samplers
+from reidkit import assigners, augmentation, crossmodal, labeling, losses, models, samplers
+from reidkit.data.datasets.llcm import LLCM
+from reidkit.data.datasets.regdb import RegDB
+from reidkit.data.datasets.sysu import SysuMM01
+from reidkit.data.datasets.visible import MSMT17, DukeMTMC, Market1501
 from reidkit.data.folder import Folder
-from reidkit.data.llcm import LLCM
-from reidkit.data.regdb import RegDB
-from reidkit.data.sysu import SysuMM01
 from reidkit.data.toy import Toy
-from reidkit.data.visible import MSMT17, DukeMTMC, Market1501
 from reidkit.evaluation.protocols import FolderEvaluator, LlcmEvaluator, MarketEvaluator, RegdbEvaluator, SysuEvaluator
 from reidkit.models.timm_backbone import TimmBackbone
 from reidkit.registry import Registry
@@ -40,7 +40,7 @@ COMPONENTS: dict[str, dict[str, Any]] = {
         "timm": TimmBackbone,
     },
     "labeler": {"dbscan": labeling.Dbscan, "file": labeling.FileLabeler, "truth": labeling.TrueLabeler},
-    "assigner": {"none": crossmodal.NoAssigner, "truth": crossmodal.TrueAssigner},
+    "assigner": {"none": assigners.NoAssigner, "truth": assigners.TrueAssigner},
     "method": {"none": crossmodal.NoMethod},
     "loss": {"cross_entropy": losses.CrossEntropy, "triplet": losses.Triplet},
     "sampler": {"cross_camera": samplers.CrossCameraSampler},

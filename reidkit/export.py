@@ -15,14 +15,14 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from reidkit import formats
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD
 from reidkit.data import MODALITIES
 from reidkit.errors import UsageError
-from reidkit.files import replacing, require_suffix
 from reidkit.inference import Model
 from reidkit.registry import Registry
-from reidkit.runtime import Runtime
+from reidkit.utils import formats
+from reidkit.utils.device import Runtime
+from reidkit.utils.files import replacing, require_suffix
 
 TOLERANCE = 5e-3
 """On the distance between a unit vector from onnxruntime and torch's. Pillow resizes in fixed point."""
@@ -118,7 +118,7 @@ def _convert(model: Model) -> bytes:
 
 
 def _disagreement(model: Model, graph: bytes) -> float:
-    """Over batches of other sizes and shapes than the traced one, with the spectra mixed.
+    """Over batches of other sizes and shapes than the traced one, with the modalities mixed.
 
     One side is resized at a time, since the order of Pillow's two rounded passes depends on its version.
     """

@@ -13,21 +13,21 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
-from reidkit.allocator import reusing_memory
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, TEST_VIEW, View, pipeline
 from reidkit.data import ImageSet, Modality, Preprocessing
 from reidkit.data.decoding import Interpolation, decode_batches
 from reidkit.data.images import to_unit_range
 from reidkit.data.records import check_modality
 from reidkit.errors import UsageError
-from reidkit.files import file_digest, read_tensors, write_tensors
 from reidkit.models import Architecture, Backbone, Encoder
 from reidkit.models.folding import folded
 from reidkit.options import Size
-from reidkit.progress import progress
 from reidkit.registry import Registry
-from reidkit.runtime import Runtime
-from reidkit.team import current_team
+from reidkit.utils.allocator import reusing_memory
+from reidkit.utils.device import Runtime
+from reidkit.utils.distributed import current_world
+from reidkit.utils.files import file_digest, read_tensors, write_tensors
+from reidkit.utils.progress import progress
 
 MODEL_FILE = "model.safetensors"
 
@@ -35,8 +35,8 @@ MODEL_FILE = "model.safetensors"
 @torch.no_grad()
 def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: View = TEST_VIEW) -> Tensor:
     """Unit rows for a whole set, in evaluation mode and by default with no augmentation."""
-    size, team, prepare = _batch_size(images.device), current_team(), pipeline(view, images.device)
-    own, features = team.share(len(images)), torch.empty(len(images), encoder.width, device=images.device)
+    size, world, prepare = _batch_size(images.device), current_world(), pipeline(view, images.device)
+    own, features = world.share(len(images)), torch.empty(len(images), encoder.width, device=images.device)
     # Every process makes every draw of a random view, so that their generators stay in step.
     rows = own if view is TEST_VIEW else range(len(images))
     batches = zip(rows[::size], images.batches(torch.arange(rows.start, rows.stop), size), strict=False)
@@ -46,7 +46,7 @@ def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: Vie
             if first < stop:
                 features[first:stop] = embedder(inputs[first - start : stop - start], images.modality)
             advance(len(batch))
-    team.complete_(features, own)
+    world.complete_(features, own)
     return features
 
 

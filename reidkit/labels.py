@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.arrays import Array, Integers, integers, like, widened
 from reidkit.errors import UsageError
+from reidkit.utils.arrays import Array, Integers, integers, like, widened
 
 
 def renumber(labels: Array) -> Any:
@@ -20,7 +20,7 @@ def renumber(labels: Array) -> Any:
     return like(labels, numbers.masked_fill(~kept, -1)[group])
 
 
-def noise_as_singletons(labels: Tensor) -> Tensor:
+def outliers_as_singletons(labels: Tensor) -> Tensor:
     """Give each left-out image a label of its own, after the clusters."""
     noise = labels < 0
     return torch.where(noise, cluster_count(labels) + noise.cumsum(0) - 1, labels)

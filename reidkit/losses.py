@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.arrays import Array, Integers, labels_for, products, widened
 from reidkit.options import Fraction, Kind, Weight
+from reidkit.utils.arrays import Array, Integers, labels_for, products, widened
 
 Loss = Annotated[Callable[[Tensor, Tensor], Tensor], Kind("loss")]
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reidkit.arrays import Array, Integers, labels_for, products, widened
 from reidkit.losses import CrossEntropy, masked_mean
+from reidkit.utils.arrays import Array, Integers, labels_for, products, widened
 
 UpdateRule = Literal["each", "hard", "mean"]
 """What a cluster's row moves towards: each of its samples in turn, the least similar one, or their mean."""

@@ -11,9 +11,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from reidkit.arrays import Integers, integers
 from reidkit.errors import UsageError
 from reidkit.options import Count, Kind
+from reidkit.utils.arrays import Integers, integers
 
 logger = logging.getLogger(__name__)
 
@@ -90,13 +90,13 @@ class PairedSampler:
 
     @property
     def batch_size(self) -> int:
-        """For one spectrum."""
+        """For one modality."""
         return self.classes * self.instances
 
     def __call__(
         self, visible: Integers, infrared: Integers, steps: int, rng: np.random.Generator, *, cycled: bool = True
     ) -> Pairs:
-        """Draw the classes that both spectra have. Cycling uses up classes and images before any repeats."""
+        """Draw the classes that both modalities have. Cycling uses up classes and images before any repeats."""
         pools = members_by_label(visible), members_by_label(infrared)
         slots = self._slots(sorted(pools[0].keys() & pools[1].keys()), steps, rng, cycled)
         visible_images, infrared_images = (self._fill(slots, pool, rng, cycled) for pool in pools)
@@ -112,7 +112,7 @@ class PairedSampler:
     def _slots(self, labels: list[int], steps: int, rng: np.random.Generator, cycled: bool) -> np.ndarray:
         if len(labels) < 2:
             raise UsageError(
-                f"A batch needs at least 2 classes with images in both spectra, and there are {len(labels)}."
+                f"A batch needs at least 2 classes with images in both modalities, and there are {len(labels)}."
             )
         if len(labels) < self.classes:
             logger.warning("%d classes do not fill a batch of %d classes, so they repeat.", len(labels), self.classes)

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reidkit.assigners import Assigner, call_assigner, needs_augmented_scores
 from reidkit.config import configure, read_layers, read_overrides
-from reidkit.crossmodal import Assigner, call_assigner, needs_augmented_scores
+from reidkit.config.listing import describe_component
 from reidkit.data import MODALITIES
 from reidkit.errors import UsageError
 from reidkit.evaluation import label_quality
 from reidkit.labeling import Labeler, Samples, call_labeler
 from reidkit.registry import KINDS, Registry
-from reidkit.runtime import Runtime
-from reidkit.tables import describe_component
+from reidkit.utils.device import Runtime
 
 __all__ = ["check_assigner", "check_labeler", "check_plugin"]
 

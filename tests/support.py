@@ -50,7 +50,7 @@ SOURCE = ["source.name=toy", "source.scale=tiny", "source.seed=5"]
 
 
 def labeler_options(name, dual=False):
-    """A labeler in miniature. `dual` says that the method labels both spectra."""
+    """A labeler in miniature. `dual` says that the method labels both modalities."""
     options = [f"labeler.name={name}", *(f"labeler.sampler.{option}" for option in SMALL_BATCH)]
     if name in ("dbscan", "truth") and dual:
         options += [f"labeler.infrared_sampler.{option}" for option in SMALL_BATCH]

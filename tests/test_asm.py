@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import references
-from reidkit import arrays
 from reidkit.labels import least_typical
 from reidkit.memories import ClusterMemory
+from reidkit.utils import arrays
 from reidkit_asm import AugmentedMatching, ProgressiveMatching
 from reidkit_asm.adca import count_votes, greedy_pairs
 from reidkit_asm.asm import SoftenedContrast, SoftLabels

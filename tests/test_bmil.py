@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import references
-from reidkit import arrays
+from reidkit.utils import arrays
 from reidkit_bmil import PrototypeMemory, balanced_graph
 from reidkit_bmil.training import GlobalContrast
 from support import assert_near, blobs, combination, dense, log

@@ -8,9 +8,10 @@ from sklearn.cluster import DBSCAN
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import references
-from reidkit import UsageError, arrays
+from reidkit import UsageError
 from reidkit.clustering import cluster, dbscan, jaccard_graph, nearest_neighbours, twins
 from reidkit.evaluation import rerank
+from reidkit.utils import arrays
 from reidkit_mmt import radius_from_share
 from support import assert_near, blobs, dense, golden
 

@@ -10,9 +10,9 @@ from PIL import Image
 
 from reidkit import UsageError
 from reidkit.data import Dataset, ImageSet, Preprocessing, Record, decoding
+from reidkit.data.datasets.regdb import RegDB
+from reidkit.data.datasets.sysu import SysuMM01
 from reidkit.data.layout import read_path_list
-from reidkit.data.regdb import RegDB
-from reidkit.data.sysu import SysuMM01
 from reidkit.data.toy import Toy, tree, write_toy
 from support import assert_near, write_regdb
 

@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from reidkit import runtime
+from reidkit.utils import device as runtime
 from support import PAIRS, SOURCE, combination, same_weights
 
 AWAY = torch.device("cpu", 1)

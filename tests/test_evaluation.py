@@ -7,12 +7,13 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 import references
-from reidkit import UsageError, arrays
+from reidkit import UsageError
 from reidkit.data import Dataset, Record
-from reidkit.data.llcm import LLCM
-from reidkit.data.sysu import SysuMM01
+from reidkit.data.datasets.llcm import LLCM
+from reidkit.data.datasets.sysu import SysuMM01
 from reidkit.evaluation import Search, evaluate, label_agreement, label_quality
 from reidkit.evaluation.protocols import LlcmEvaluator, SysuEvaluator
+from reidkit.utils import arrays
 from support import GOLDEN, assert_near, golden, restricted
 
 

@@ -23,7 +23,7 @@ def test_the_resize_is_pillows(interpolation, shape):
     assert difference.max() <= 1 and difference.mean() < (0.05 if shape[0] == 32 or shape[1] == 16 else 0.3)
 
 
-def test_the_file_embeds_raw_images_of_both_spectra(cli, crops, tmp_path):
+def test_the_file_embeds_raw_images_of_both_modalities(cli, crops, tmp_path):
     encoder = Encoder(resnet18(), Architecture(pooling="learned_gem", two_stems=True, non_local=1))
     for name, value in encoder.named_parameters():
         if "infrared_stem" in name or "non_local" in name:

@@ -21,11 +21,11 @@ from reidkit.data.folder import Folder
 from reidkit.data.formats import read_image
 from reidkit.data.layout import read_id_list, read_path_list
 from reidkit.inference import Model
-from reidkit.labeling.table import read_labels
+from reidkit.labeling.label_files import read_labels
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.reproducing import read_table
-from reidkit.runtime import Runtime
 from reidkit.search import Index
+from reidkit.utils.device import Runtime
 from support import REPOSITORY, blobs, write_manifest
 
 EFFORT = int(os.environ.get("REIDKIT_FUZZ", 1))

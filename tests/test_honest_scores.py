@@ -10,8 +10,8 @@ from PIL import Image
 from reidkit import UsageError, runs
 from reidkit.config import load_experiment
 from reidkit.evaluation import evaluate
-from reidkit.files import read_tensors, write_tensors
 from reidkit.labeling import Dbscan
+from reidkit.utils.files import read_tensors, write_tensors
 from support import QUICK, combination, results, write_manifest
 
 REGDB = "projects/otla/regdb.yaml"

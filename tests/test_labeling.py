@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from reidkit import UsageError
-from reidkit.crossmodal import TrueAssigner
+from reidkit.assigners import TrueAssigner
 from reidkit.data import Dataset, Record
 from reidkit.labeling import FileLabeler
-from reidkit.labeling.table import read_labels, write_labels
+from reidkit.labeling.label_files import read_labels, write_labels
 from reidkit.labels import commonest, renumber
 
 CLEAN = "path,label\na/1.jpg,7\na/2.jpg,7\nb/1.jpg,-1\nb/2.jpg,3\n"

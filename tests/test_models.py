@@ -123,7 +123,7 @@ def test_agw_adds_its_blocks_where_the_paper_has_them_and_starts_as_the_plain_ne
     torch.testing.assert_close(agw(images, images).embedding, plain(images, images).embedding)
 
 
-def test_each_spectrum_takes_its_own_stem_alone_and_in_groups():
+def test_each_modality_takes_its_own_stem_alone_and_in_groups():
     encoder = Encoder(TinyBackbone(), Architecture(two_stems=True, bn_group_size=4))
     torch.nn.init.normal_(encoder.backbone.infrared_stem[0].weight)
     visible, infrared = torch.randn(2, 4, 3, 16, 8)

@@ -91,7 +91,7 @@ def test_the_modality_classifier_has_either_published_shape(train, options, shap
     assert [state[f"method.modality_classifier.layers.{layer}.weight"].shape for layer in (0, 3, 6)] == shapes
 
 
-def test_the_total_is_the_papers_weighted_sum_and_an_epoch_covers_the_larger_spectrum(train):
+def test_the_total_is_the_papers_weighted_sum_and_an_epoch_covers_the_larger_modality(train):
     run = train(
         "labeler.name=truth", "train.steps=null", "method.passes=2", "method.modality_classifier.reversal_rate=5"
     )

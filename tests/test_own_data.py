@@ -12,7 +12,7 @@ from reidkit.config import load_experiment
 from reidkit.data import UNKNOWN, Dataset, Record, find_images
 from reidkit.data.folder import Folder
 from reidkit.labeling import FileLabeler
-from reidkit.labeling.table import read_labels
+from reidkit.labeling.label_files import read_labels
 from support import CLUSTERING, OWN, QUICK, log, results, same_weights, write_manifest
 
 RECIPE = "projects/custom/folder.yaml"

@@ -95,11 +95,13 @@ def test_a_match_is_mutual_only_if_each_cluster_chooses_the_other(tmp_path):
             angles = torch.tensor([float(path.name) for path in paths])
             return torch.stack([angles.cos(), angles.sin()], dim=1)
 
-    spectra = {"visible": ("0.0", "0.3", "2.0"), "infrared": ("0.1", "2.5", "3.0", "4.0")}
+    modalities = {"visible": ("0.0", "0.3", "2.0"), "infrared": ("0.1", "2.5", "3.0", "4.0")}
     dataset = Dataset(
-        tmp_path, [Record(name, -1, 1, each) for each, names in spectra.items() for name in names], [], []
+        tmp_path, [Record(name, -1, 1, each) for each, names in modalities.items() for name in names], [], []
     )
-    pairs, possible = mutual_matches(Angles(), dataset, {each: torch.arange(len(spectra[each])) for each in spectra})
+    pairs, possible = mutual_matches(
+        Angles(), dataset, {each: torch.arange(len(modalities[each])) for each in modalities}
+    )
     assert [(pair.visible[0].path, pair.infrared[0].path) for pair in pairs] == [("0.0", "0.1"), ("2.0", "2.5")]
     assert possible == 3
 

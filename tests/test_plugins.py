@@ -11,8 +11,8 @@ import torch
 
 import reidkit
 from reidkit import UsageError
+from reidkit.config.listing import plugins_table
 from reidkit.registry import Registry
-from reidkit.tables import plugins_table
 from support import QUICK, REPOSITORY, log, results
 
 HOOK = "import reidkit\n@reidkit.hookimpl\ndef {name}({argument}):\n    registry.add({kind!r}, 'half', dict)\n"

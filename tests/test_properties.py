@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from reidkit import UsageError
-from reidkit.arrays import dot_products, stable_order
 from reidkit.samplers import CrossCameraSampler, PairedSampler
+from reidkit.utils.arrays import dot_products, stable_order
 from reidkit_asm import AugmentedMatching, ProgressiveMatching
 from reidkit_otla import OptimalTransport, sinkhorn
 

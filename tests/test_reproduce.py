@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from reidkit import UsageError, runs
-from reidkit.figures import draw
+from reidkit.reports.tables import comparison_table
+from reidkit.runs.figures import draw
 from reidkit.runs.reproducing import plan_jobs, read_table
-from reidkit.tables import comparison_table
 from reidkit.training.loop import Loop
 from reidkit_spcl.labeler import SelfPacedContrast
 from support import CLUSTERING, QUICK, REPOSITORY, combination, results, same_weights, write_regdb

@@ -44,7 +44,7 @@ def test_too_few_clusters_repeat_with_a_warning(rng, caplog):
 
 
 @pytest.mark.parametrize("cycled", [True, False])
-def test_paired_batches_hold_distinct_classes_that_both_spectra_have(cycled, rng):
+def test_paired_batches_hold_distinct_classes_that_both_modalities_have(cycled, rng):
     visible, infrared = torch.randint(-1, 7, (200,)), torch.randint(-1, 5, (60,))
     pairs = PairedSampler(4, 3)(visible, infrared, 50, rng, cycled=cycled)
     assert torch.equal(visible[pairs.visible], pairs.labels)

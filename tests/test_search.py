@@ -8,11 +8,12 @@ import torch
 from PIL import Image
 
 import reidkit
-from reidkit import UsageError, arrays
+from reidkit import UsageError
 from reidkit.clustering import approximate, cluster, nearest_neighbours
 from reidkit.evaluation import label_agreement, rerank
 from reidkit.search import ExactSearch, FaissSearch, Index
 from reidkit.search.store import Store
+from reidkit.utils import arrays
 from support import OWN, assert_near, blobs, combination
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import reidkit
-from reidkit.labeling.table import read_labels
+from reidkit.labeling.label_files import read_labels
 from reidkit.search import Index
 from support import PAIRS, REPOSITORY, assert_near, log, results, weights
 

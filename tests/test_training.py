@@ -13,8 +13,8 @@ from reidkit import UsageError, runs
 from reidkit.evaluation import evaluate
 from reidkit.inference import Model
 from reidkit.models import resnet18
-from reidkit.runtime import Runtime
 from reidkit.training.checkpoint import Checkpoint
+from reidkit.utils.device import Runtime
 from reidkit_otla.method import TransportTraining
 from support import (
     CLUSTERING,

@@ -6,9 +6,9 @@ import stat
 import pytest
 import torch
 
-from reidkit.files import replacing, write_tensors, write_text
 from reidkit.runs.reporting import report
 from reidkit.search import Index
+from reidkit.utils.files import replacing, write_tensors, write_text
 
 UNTRAINED = ["labeler.name=truth", "train.epochs=0"]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")

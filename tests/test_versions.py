@@ -10,15 +10,16 @@ import pytest
 import torch
 import yaml
 
-from reidkit import UsageError, formats, runs
+from reidkit import UsageError, runs
 from reidkit.config import configure, load_experiment, read_layers, read_overrides
 from reidkit.data import ImageSet
-from reidkit.files import read_json
 from reidkit.inference import Model
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.reproducing import plan_jobs, read_table
-from reidkit.runtime import Runtime
 from reidkit.search import Index
+from reidkit.utils import formats
+from reidkit.utils.device import Runtime
+from reidkit.utils.files import read_json
 from support import QUICK, REPOSITORY, TinyBackbone, combination, results
 
 UNTRAINED = ["labeler.name=truth", "labeler.epochs=0", "train.epochs=0"]

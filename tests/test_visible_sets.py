@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from reidkit import UsageError, runs
-from reidkit.data.llcm import LLCM
-from reidkit.data.visible import MSMT17, DukeMTMC, Market1501
+from reidkit.data.datasets.llcm import LLCM
+from reidkit.data.datasets.visible import MSMT17, DukeMTMC, Market1501
 from support import SOURCE, combination, results
 
 

@@ -8,43 +8,43 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from reidkit.arrays import row_blocks
 from reidkit.augmentation import View
 from reidkit.crossmodal import Handover
-from reidkit.dual import DualContrast, DualMethod
-from reidkit.labeling import DualTraining, dual_view
 from reidkit.labels import cluster_count
+from reidkit.methods.cluster_contrast import TwoStreamTraining, two_stream_view
+from reidkit.methods.two_stream import TwoStreamContrast, TwoStreamMethod
 from reidkit.models import Architecture
 from reidkit.options import Fraction
 from reidkit.training import Method, Plan, Stage
+from reidkit.utils.arrays import row_blocks
 
-MODEL = replace(DualTraining.model, non_local=0)
-AUGMENTED_VIEW = dual_view(jitter=False, channels="channel_exchange")
+MODEL = replace(TwoStreamTraining.model, non_local=0)
+AUGMENTED_VIEW = two_stream_view(jitter=False, channels="channel_exchange")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ADCA(DualMethod):
+class ADCA(TwoStreamMethod):
     """ADCA: each epoch, a visible cluster's memory is pulled to the infrared one that its images vote for."""
 
     model: Architecture = MODEL
     augmented_view: View = AUGMENTED_VIEW
     vote_threshold: Annotated[float, Field(ge=-1, le=1)] = 0.5
     infrared_share: Fraction = 0.9
-    self_training: ClassVar[DualTraining] = DualTraining(model=MODEL, augmented_view=AUGMENTED_VIEW)
+    self_training: ClassVar[TwoStreamTraining] = TwoStreamTraining(model=MODEL, augmented_view=AUGMENTED_VIEW)
 
     def train(self, stage: Stage, handover: Handover) -> Method:
         return stage.fit(AggregatedContrast(self, stage, handover))
 
 
-class AggregatedContrast(DualContrast):
+class AggregatedContrast(TwoStreamContrast):
     def __init__(self, options: ADCA, stage: Stage, handover: Handover) -> None:
         super().__init__(options, stage, handover, handover.relabeler())
         self.options = options
-        self.partners = nn.Buffer(torch.full((len(self.spectra["infrared"].memory.bank),), -1))
+        self.partners = nn.Buffer(torch.full((len(self.modalities["infrared"].memory.bank),), -1))
         """The visible cluster that each infrared one was joined with."""
 
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
-        features, (visible, infrared) = self.relabel(), self.spectra.values()
+        features, (visible, infrared) = self.relabel(), self.modalities.values()
         votes = count_votes(
             features["visible"], visible.labels, features["infrared"], infrared.labels, self.options.vote_threshold
         )
@@ -55,7 +55,7 @@ class AggregatedContrast(DualContrast):
         return self.draw(self.labels(), steps, rng)
 
     def links(self) -> Tensor:
-        return self.partners[self.spectra["infrared"].labels]
+        return self.partners[self.modalities["infrared"].labels]
 
 
 def count_votes(first: Tensor, first_labels: Tensor, second: Tensor, second_labels: Tensor, threshold: float) -> Tensor:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from reidkit.crossmodal import Handover
 from reidkit.data import MODALITIES
-from reidkit.labeling import FixedLabels, MemoryOptions
+from reidkit.labeling import FixedLabels
 from reidkit.labels import cluster_count, least_typical
 from reidkit.memories import ClusterMemory, least_similar, write_once
+from reidkit.methods.cluster_contrast import MemoryOptions
 from reidkit.options import Fraction, Weight
 from reidkit.training import Batch, Method, Output, Plan, Stage
 from reidkit_asm.linking import OTHER, LinkedContrast, Linking, matched_loss
@@ -34,7 +35,7 @@ class ASM(Linking):
 
 
 class SoftLabels(nn.Module):
-    """For each cluster, a running mean of its matches among the other spectrum's clusters."""
+    """For each cluster, a running mean of its matches among the other modality's clusters."""
 
     def __init__(self, clusters: int, others: int, alpha: float) -> None:
         super().__init__()
@@ -70,25 +71,25 @@ class SoftenedContrast(LinkedContrast):
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
         features, augmented = self.relabel(), self.augmented_features()
         self.link(augmented)
-        for modality, spectrum in self.spectra.items():
+        for modality, stream in self.modalities.items():
             self.soft[modality].blend(self.counterparts(modality)[: len(self.soft[modality].shares)])
             views = [features[modality], augmented] if modality == "visible" else [features[modality]]
-            centres = spectrum.memory.bank[spectrum.memory.active]
-            self.outlying[modality].reset(least_typical(torch.cat(views), spectrum.labels.repeat(len(views)), centres))
+            centres = stream.memory.bank[stream.memory.active]
+            self.outlying[modality].reset(least_typical(torch.cat(views), stream.labels.repeat(len(views)), centres))
         return self.draw(self.labels(), steps, rng)
 
     def forward(self, batch: Batch) -> Output:
         own, soft, hard = super().forward(batch), [], []
         for modality, other in OTHER.items():
             (features, labels), targets = own.features[modality], self.soft[modality]
-            soft.append(targets.loss(self.spectra[other].memory.logits(features), labels))
+            soft.append(targets.loss(self.modalities[other].memory.logits(features), labels))
             hard.append(matched_loss(self.outlying[other].logits(features), targets.likeliest[labels]))
         return Output({**own.losses, "soft": soft[0] + soft[1], "hard": hard[0] + hard[1]}, own.features)
 
     def update(self, batch: Batch, output: Output) -> None:
-        for modality, spectrum in self.spectra.items():
+        for modality, stream in self.modalities.items():
             features, labels = output.features[modality]
             # Hardness is judged against the centroid, before that moves.
-            hardest = least_similar(spectrum.memory.bank, labels, F.normalize(features, dim=1))
-            write_once(self.outlying[modality].bank, labels, hardest, spectrum.memory.momentum)
+            hardest = least_similar(stream.memory.bank, labels, F.normalize(features, dim=1))
+            write_once(self.outlying[modality].bank, labels, hardest, stream.memory.momentum)
         super().update(batch, output)

@@ -1,4 +1,4 @@
-"""What PGM and ASM share: each cluster gets a counterpart in the other spectrum."""
+"""What PGM and ASM share: each cluster gets a counterpart in the other modality."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,50 +7,52 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from reidkit.assigners import call_assigner, needs_augmented_scores
 from reidkit.augmentation import Named, Normalize, View
-from reidkit.crossmodal import Handover, call_assigner, needs_augmented_scores
+from reidkit.crossmodal import Handover
 from reidkit.data import MODALITIES, Modality
-from reidkit.dual import DualContrast, DualMethod
 from reidkit.inference import embed
-from reidkit.labeling import DualTraining, Labeler, MemoryOptions, dual_view
+from reidkit.labeling import Labeler
 from reidkit.labels import centroids, cluster_count, commonest
+from reidkit.methods.cluster_contrast import MemoryOptions, TwoStreamTraining, two_stream_view
+from reidkit.methods.two_stream import TwoStreamContrast, TwoStreamMethod
 from reidkit.training import Stage
 
 OTHER: dict[Modality, Modality] = {"visible": "infrared", "infrared": "visible"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linking(DualMethod):
+class Linking(TwoStreamMethod):
     matching_view: View = (Normalize(), Named("channel_exchange"))
     """How visible images are seen for the augmented centroids."""
 
     augmented_scores: ClassVar[bool] = True
-    self_training: ClassVar[DualTraining] = DualTraining(
-        memory=MemoryOptions(momentum=0.2), infrared_view=dual_view(jitter=True, channels="adaptive_gray")
+    self_training: ClassVar[TwoStreamTraining] = TwoStreamTraining(
+        memory=MemoryOptions(momentum=0.2), infrared_view=two_stream_view(jitter=True, channels="adaptive_gray")
     )
 
 
-class LinkedContrast(DualContrast):
+class LinkedContrast(TwoStreamContrast):
     def __init__(
         self, options: Linking, stage: Stage, handover: Handover, labeler: Labeler, weights: Mapping[str, float]
     ) -> None:
         super().__init__(options, stage, handover, labeler, weights)
         self.matching_view, self.assigner = options.matching_view, handover.assigner
         self.true_classes = handover.true_classes
-        capacity = max(len(spectrum.memory.bank) for spectrum in self.spectra.values())
+        capacity = max(len(stream.memory.bank) for stream in self.modalities.values())
         self.matches = nn.Buffer(torch.full((2, capacity), -1))
-        """For each spectrum and cluster, its match in the other or -1. The last entry serves label -1."""
+        """For each modality and cluster, its match in the other or -1. The last entry serves label -1."""
 
     def counterparts(self, modality: Modality) -> Tensor:
         return self.matches[MODALITIES.index(modality)]
 
     def augmented_features(self) -> Tensor:
-        images, mirror = self.spectra["visible"].images, self.training_options.mirror
+        images, mirror = self.modalities["visible"].images, self.training_options.mirror
         return embed(self.encoder, images, mirror=mirror, view=self.matching_view)
 
     def link(self, augmented: Tensor | None = None) -> None:
         """Match the clusters in the freshly built memories."""
-        visible, infrared = (self.spectra[modality].labels for modality in MODALITIES)
+        visible, infrared = (self.modalities[modality].labels for modality in MODALITIES)
         if self.true_classes is not None:
             classes = self.true_classes.to(infrared.device)
             maps = (
@@ -58,7 +60,7 @@ class LinkedContrast(DualContrast):
                 commonest(classes, infrared, cluster_count(infrared)),
             )
         elif self.assigner is not None:
-            rows = [each.memory.bank[each.memory.active] for each in self.spectra.values()]
+            rows = [each.memory.bank[each.memory.active] for each in self.modalities.values()]
             scores = [rows[1] @ rows[0].T]
             if needs_augmented_scores(self.assigner):
                 scores.append(
@@ -71,7 +73,7 @@ class LinkedContrast(DualContrast):
             row[: len(targets)] = targets
 
     def links(self) -> Tensor:
-        return self.counterparts("infrared")[self.spectra["infrared"].labels]
+        return self.counterparts("infrared")[self.modalities["infrared"].labels]
 
 
 def matched_loss(logits: Tensor, targets: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from reidkit.arrays import Array, matrix
 from reidkit.options import Positive
+from reidkit.utils.arrays import Array, matrix
 
 LOWEST_SCORE = -30.0
 """Log-probabilities can be so low that their costs would drown all others."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reidkit.crossmodal import Handover
 from reidkit.data import MODALITIES, Modality
-from reidkit.labeling import MemoryOptions
+from reidkit.methods.cluster_contrast import MemoryOptions
 from reidkit.options import Weight
 from reidkit.training import Batch, Method, Output, Plan, Stage
 from reidkit_asm.linking import OTHER, LinkedContrast, Linking, matched_loss
@@ -31,7 +31,7 @@ class AlternateContrast(LinkedContrast):
     def __init__(self, options: PGM, stage: Stage, handover: Handover) -> None:
         super().__init__(options, stage, handover, handover.relabeler(), {"cross": options.cross_weight})
         self.turn = nn.Buffer(torch.tensor(0))
-        """The spectrum whose images are this epoch's anchors."""
+        """The modality whose images are this epoch's anchors."""
 
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
         self.relabel()
@@ -40,7 +40,7 @@ class AlternateContrast(LinkedContrast):
         return self.draw(self.labels(), steps, rng)
 
     def targets(self, modality: Modality, labels: Tensor) -> Tensor:
-        """Out of its turn a spectrum has no targets, so that one recorded step serves both directions."""
+        """Out of its turn a modality has no targets, so that one recorded step serves both directions."""
         return torch.where(self.turn == MODALITIES.index(modality), self.counterparts(modality)[labels], -1)
 
     def forward(self, batch: Batch) -> Output:
@@ -48,12 +48,12 @@ class AlternateContrast(LinkedContrast):
         for modality in MODALITIES:
             features, labels = own.features[modality]
             terms.append(
-                matched_loss(self.spectra[OTHER[modality]].memory.logits(features), self.targets(modality, labels))
+                matched_loss(self.modalities[OTHER[modality]].memory.logits(features), self.targets(modality, labels))
             )
         return Output({**own.losses, "cross": terms[0] + terms[1]}, own.features)
 
     def update(self, batch: Batch, output: Output) -> None:
         for modality in MODALITIES:
             features, labels = output.features[modality]
-            self.spectra[OTHER[modality]].memory.update(features, self.targets(modality, labels))
+            self.modalities[OTHER[modality]].memory.update(features, self.targets(modality, labels))
         super().update(batch, output)

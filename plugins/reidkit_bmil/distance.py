@@ -1,20 +1,20 @@
-"""A Jaccard distance in which every image has as many neighbours in one spectrum as in the other."""
+"""A Jaccard distance in which every image has as many neighbours in one modality as in the other."""
 
 import torch
 
 from reidkit import UsageError
-from reidkit.arrays import Array, unit_rows
 from reidkit.clustering import Backend, Graph, Neighbours, nearest_neighbours
 from reidkit.clustering.jaccard import graph_of
 from reidkit.clustering.reciprocal import average_rows, reciprocal_weights
+from reidkit.utils.arrays import Array, unit_rows
 
 
 def balanced_graph(
     visible: Array, infrared: Array, *, k1: int = 30, k2: int = 6, eps: float = 0.6, neighbours: Backend = "exact"
 ) -> Graph:
-    """The graph of both spectra, visible first. Each has k1 / 2 neighbours, and averages over k2, in each spectrum."""
+    """The graph of both modalities, visible first. Each has k1 / 2 neighbours, and averages over k2, in each modality."""
     if min(len(visible), len(infrared)) < k2:
-        raise UsageError(f"Balanced clustering needs at least k2={k2} images in each spectrum.")
+        raise UsageError(f"Balanced clustering needs at least k2={k2} images in each modality.")
     features, each = torch.cat([unit_rows(visible, "visible"), unit_rows(infrared, "infrared")]), max(1, k1 // 2)
     halves = [
         nearest_neighbours(features, max(each, k2), among, neighbours)

@@ -1,12 +1,12 @@
-"""The memory of clusters that span both spectra."""
+"""The memory of clusters that span both modalities."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reidkit.arrays import Array, Integers
 from reidkit.losses import masked_mean
 from reidkit.memories import ClusterMemory, batch_for, least_similar, write_once
+from reidkit.utils.arrays import Array, Integers
 
 
 def update_with_hardest(means: ClusterMemory, hard: ClusterMemory, features: Array, rows: Integers) -> None:

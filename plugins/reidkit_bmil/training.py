@@ -1,4 +1,4 @@
-"""BMIL's two stages. The second adds a step on clusters that span both spectra."""
+"""BMIL's two stages. The second adds a step on clusters that span both modalities."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -15,17 +15,10 @@ from reidkit.augmentation import View
 from reidkit.clustering import dbscan
 from reidkit.crossmodal import Handover
 from reidkit.data import MODALITIES, Modality
-from reidkit.dual import DualMethod
-from reidkit.labeling import (
-    ClusterContrast,
-    DbscanOptions,
-    DualTraining,
-    FixedLabels,
-    Labeler,
-    MemoryOptions,
-    dual_view,
-)
+from reidkit.labeling import DbscanOptions, FixedLabels, Labeler
 from reidkit.labels import cluster_count, commonest, renumber
+from reidkit.methods.cluster_contrast import ClusterContrast, MemoryOptions, TwoStreamTraining, two_stream_view
+from reidkit.methods.two_stream import TwoStreamMethod
 from reidkit.models import Architecture, Encoder
 from reidkit.options import Weight
 from reidkit.samplers import CrossCameraSampler, Sampler, Several
@@ -35,8 +28,8 @@ from reidkit_bmil.memory import PrototypeMemory, update_with_hardest
 
 
 @dataclass(frozen=True, kw_only=True)
-class TwoBankTraining(DualTraining):
-    model: Architecture = replace(DualTraining.model, bn_group_size=192)
+class TwoBankTraining(TwoStreamTraining):
+    model: Architecture = replace(TwoStreamTraining.model, bn_group_size=192)
     memory: MemoryOptions = MemoryOptions(rule="mean")
     infrared_sampler: Sampler = CrossCameraSampler(batch_size=128, instances=16)
     hinge: Weight = 0.2
@@ -44,16 +37,16 @@ class TwoBankTraining(DualTraining):
     halves: bool = True
     """Whether each epoch clusters a random half of the visible images, as on SYSU-MM01, which has twice as many."""
 
-    def method(self, stage: Stage, spectra: Sequence[Modality], labeler: Labeler) -> Method:
+    def method(self, stage: Stage, modalities: Sequence[Modality], labeler: Labeler) -> Method:
         return TwoBankContrast(self, stage, stage.encoder(), labeler)
 
 
-JITTERED: View = dual_view(jitter=True, channels="adaptive_gray")
+JITTERED: View = two_stream_view(jitter=True, channels="adaptive_gray")
 
 
 @dataclass(frozen=True, kw_only=True)
-class BMIL(TwoBankTraining, DualMethod):
-    """BMIL: clusters both spectra together, with balanced neighbours, so it needs no matching."""
+class BMIL(TwoBankTraining, TwoStreamMethod):
+    """BMIL: clusters both modalities together, with balanced neighbours, so it needs no matching."""
 
     clustering: DbscanOptions = DbscanOptions()
     candidates: Several = 50
@@ -78,18 +71,18 @@ class TwoBankContrast(ClusterContrast):
     ) -> None:
         super().__init__(options, encoder, {each: stage.images(each) for each in MODALITIES}, labeler, weights)
         self.hinge, self.halves = options.hinge, options.halves
-        self.hard = {modality: copy.deepcopy(spectrum.memory) for modality, spectrum in self.spectra.items()}
+        self.hard = {modality: copy.deepcopy(stream.memory) for modality, stream in self.modalities.items()}
         self.hard_banks = nn.ModuleList(self.hard.values())
 
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
-        features, count = self.extract(), len(self.spectra["visible"].images)
+        features, count = self.extract(), len(self.modalities["visible"].images)
         own = spare = torch.arange(count)
         if self.halves:
             own, spare = (half.sort().values for half in torch.from_numpy(rng.permutation(count)).chunk(2))
-        for modality, spectrum in self.spectra.items():
+        for modality, stream in self.modalities.items():
             whole = modality == "infrared" or isinstance(self.labeler, FixedLabels)
-            spectrum.relabel(self.labeler, features[modality], None if whole else own)
-            self.hard[modality].load_state_dict(spectrum.memory.state_dict())
+            stream.relabel(self.labeler, features[modality], None if whole else own)
+            self.hard[modality].load_state_dict(stream.memory.state_dict())
         return {**self.draw(self.labels(), steps, rng), **self.plan_further(features, spare, steps, rng)}
 
     def plan_further(
@@ -106,8 +99,8 @@ class TwoBankContrast(ClusterContrast):
         return Output(losses, own.features)
 
     def update(self, batch: Batch, output: Output) -> None:
-        for modality, spectrum in self.spectra.items():
-            update_with_hardest(spectrum.memory, self.hard[modality], *output.features[modality])
+        for modality, stream in self.modalities.items():
+            update_with_hardest(stream.memory, self.hard[modality], *output.features[modality])
 
 
 class GlobalContrast(TwoBankContrast):
@@ -115,7 +108,7 @@ class GlobalContrast(TwoBankContrast):
         encoder = handover.continued(stage.encoder())
         super().__init__(options, stage, encoder, handover.relabeler(), {"global": options.global_weight})
         self.clustering, self.joined = options.clustering, options.global_weight > 0
-        self.sizes = [len(spectrum.images) for spectrum in self.spectra.values()]
+        self.sizes = [len(stream.images) for stream in self.modalities.values()]
         self.global_labels = nn.Buffer(torch.full((sum(self.sizes),), -1))
         memory = {"temperature": options.memory.temperature, "momentum": options.memory.momentum}
         self.prototypes = PrototypeMemory(sum(self.sizes) // 2, encoder.width, **memory, candidates=options.candidates)
@@ -138,8 +131,8 @@ class GlobalContrast(TwoBankContrast):
         visible[spare], infrared[:] = found.split([len(spare), len(infrared)])
         if cluster_count(found) < 2 or min(cluster_count(visible), cluster_count(infrared)) == 0:
             raise UsageError(
-                f"Clustering both spectra together gave {cluster_count(found)} clusters, with {int((found < 0).sum())} "
-                f"of {len(found)} images left out. Training needs at least 2, and images of both spectra in them. "
+                f"Clustering both modalities together gave {cluster_count(found)} clusters, with {int((found < 0).sum())} "
+                f"of {len(found)} images left out. Training needs at least 2, and images of both modalities in them. "
                 "Change method.clustering.eps or method.clustering.k1."
             )
         self.prototypes.reset(torch.cat(list(features.values())), torch.cat([2 * visible, 2 * infrared + 1]))
@@ -161,7 +154,7 @@ class GlobalContrast(TwoBankContrast):
     def links(self) -> Tensor | None:
         """Through the global clusters. With halves, their visible images have labels only after the last epoch."""
         visible, infrared = self.global_labels.split(self.sizes)
-        classes = commonest(self.spectra["visible"].labels, visible, cluster_count(self.global_labels) + 1)
+        classes = commonest(self.modalities["visible"].labels, visible, cluster_count(self.global_labels) + 1)
         return classes[infrared] if (classes >= 0).any() else None
 
     def notes(self) -> Mapping[str, float]:

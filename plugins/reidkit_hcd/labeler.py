@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from reidkit.data import Modality
-from reidkit.labeling import HybridContrast, HybridTraining
+from reidkit.methods.hybrid_memory import HybridContrast, HybridTraining
 from reidkit.models import Architecture
 from reidkit.options import Count
 from reidkit.samplers import CrossCameraSampler

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.arrays import Array, Integers, labels_for, widened
 from reidkit.losses import masked_mean, pair_masks, pairwise_distances
+from reidkit.utils.arrays import Array, Integers, labels_for, widened
 
 
 def soft_cross_entropy(logits: Array, teacher_logits: Array) -> Tensor:

@@ -2,11 +2,11 @@
 
 import torch
 
-from reidkit.arrays import Array, unit_rows
 from reidkit.clustering import Backend
 from reidkit.clustering.jaccard import distinct_pairs
 from reidkit.clustering.reciprocal import reciprocal_vectors
 from reidkit.clustering.twins import first_twins
+from reidkit.utils.arrays import Array, unit_rows
 
 ZERO = 1e-6
 """A distance that is zero on paper comes out below this."""

@@ -1,13 +1,13 @@
-"""Prediction alignment between the spectra."""
+"""Prediction alignment between the modalities."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.arrays import Array, products, widened
+from reidkit.utils.arrays import Array, products, widened
 
 
 def prediction_alignment(visible: Array, infrared: Array) -> tuple[Tensor, Tensor]:
-    """The paper's L_vr and L_rv, from each spectrum's identity logits. Gradients flow through every argument."""
+    """The paper's L_vr and L_rv, from each modality's identity logits. Gradients flow through every argument."""
     visible, infrared = widened(visible), widened(infrared)
     return _divergence(visible, _mix(visible, infrared)), _divergence(_mix(infrared, visible), _mix(infrared, infrared))
 

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reidkit.crossmodal import Handover, call_assigner
+from reidkit.assigners import call_assigner
+from reidkit.crossmodal import Handover
 from reidkit.data import Modality
 from reidkit.labels import cluster_count
 from reidkit.models import neck, statistics_kept

@@ -50,7 +50,7 @@ class OTLA(CrossModal):
     optimizer: Adam = Adam(lr=3.5e-3, backbone_factor=0.1, warmup_epochs=10, milestones=(20, 50))
     sampler: PairedSampler = PairedSampler(classes=4, instances=8)
     passes: Count = 1
-    """Over the larger spectrum in one epoch, unless train.steps is set. Visible outliers do not count."""
+    """Over the larger modality in one epoch, unless train.steps is set. Visible outliers do not count."""
     order: Literal["draw_first", "assign_first"] = "draw_first"
     """The released code draws an epoch's batches before it assigns, so labels take effect one epoch late."""
     identity_loss: Loss = CrossEntropy()

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from reidkit import UsageError
-from reidkit.arrays import Array, as_tensor, widened
 from reidkit.options import Count, Positive
+from reidkit.utils.arrays import Array, as_tensor, widened
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from reidkit.data import Modality
-from reidkit.labeling import HybridContrast, HybridTraining
+from reidkit.methods.hybrid_memory import HybridContrast, HybridTraining
 from reidkit.options import Fraction
 from reidkit.training import Method, Plan, Stage
 from reidkit_spcl.self_paced import reliability

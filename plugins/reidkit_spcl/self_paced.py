@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reidkit.clustering import Graph, dbscan
-from reidkit.labels import noise_as_singletons, renumber
+from reidkit.labels import outliers_as_singletons, renumber
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Reliability:
 def reliability(graph: Graph, *, eps: float = 0.6, eps_gap: float = 0.02, min_samples: int = 4) -> Reliability:
     """Cluster at three radii. The graph must reach eps + eps_gap."""
     groups, loose, tight = (
-        noise_as_singletons(dbscan(graph, eps=radius, min_samples=min_samples))
+        outliers_as_singletons(dbscan(graph, eps=radius, min_samples=min_samples))
         for radius in (eps, eps + eps_gap, eps - eps_gap)
     )
     return Reliability(groups, _overlap(groups, loose), _overlap(groups, tight))

@@ -2,6 +2,6 @@
 _BASE_:
   - ../../configs/datasets/toy.yaml
   - ../../configs/models/resnet18.yaml
-  - ../../configs/stages/dual_toy.yaml
+  - ../../configs/stages/two_stream_toy.yaml
 method:
   name: asm

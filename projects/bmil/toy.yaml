@@ -2,7 +2,7 @@
 _BASE_:
   - ../../configs/datasets/toy.yaml
   - ../../configs/models/resnet18.yaml
-  - ../../configs/stages/dual_toy.yaml
+  - ../../configs/stages/two_stream_toy.yaml
 labeler:
   halves: false
 method:

@@ -1,4 +1,4 @@
-# The small recipe with longer epochs, for a few thousand images of each spectrum.
+# The small recipe with longer epochs, for a few thousand images of each modality.
 _BASE_: small.yaml
 labeler:
   steps: 45

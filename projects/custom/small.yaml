@@ -1,4 +1,4 @@
-# BMIL with ResNet-18, small batches and narrow neighbourhoods, for about a thousand images of each spectrum.
+# BMIL with ResNet-18, small batches and narrow neighbourhoods, for about a thousand images of each modality.
 _BASE_:
   - ../bmil/toy.yaml
   - ../../configs/datasets/folder.yaml

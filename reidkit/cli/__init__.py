@@ -14,7 +14,7 @@ from contextlib import ExitStack, redirect_stdout
 from reidkit.cli import commands
 from reidkit.cli.parser import parse
 from reidkit.errors import UsageError
-from reidkit.progress import console, is_first_process
+from reidkit.utils.progress import console, is_main_process
 
 
 class Terminated(KeyboardInterrupt):
@@ -58,14 +58,14 @@ def _take_over_process(stack: ExitStack) -> None:
     def terminate(*_: object) -> None:
         raise Terminated
 
-    handler = _ConsoleHandler() if is_first_process() else logging.NullHandler()
+    handler = _ConsoleHandler() if is_main_process() else logging.NullHandler()
     logging.getLogger().addHandler(handler)
     logging.getLogger("reidkit").setLevel(logging.INFO)
     stack.callback(logging.getLogger().removeHandler, handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe on Windows cannot carry every script, and a file name must not stop a command.
         sys.stdout.reconfigure(errors="backslashreplace")
-    if not is_first_process():
+    if not is_main_process():
         stack.enter_context(redirect_stdout(io.StringIO()))
     if threading.current_thread() is threading.main_thread():
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))

@@ -16,12 +16,12 @@ from reidkit.registry import KINDS, Registry
 def check(args: Namespace) -> None:
     from reidkit.config import load_experiment
     from reidkit.data.checking import check_dataset
-    from reidkit.tables import findings_table
+    from reidkit.reports.tables import findings_table
 
     experiment = load_experiment(args.config, args.overrides, Registry.discover())
     findings = check_dataset(dataset := experiment.read_data())
     print(json.dumps(asdict(findings), indent=2) if args.json else findings_table(findings))
-    dataset.require_training(experiment.spectra)
+    dataset.require_training(experiment.modalities)
     experiment.evaluator(dataset)
     if findings.unreadable:
         raise UsageError(f"{len(findings.unreadable)} images cannot be read, so training would stop.")
@@ -60,8 +60,8 @@ def cache(args: Namespace) -> None:
 
 
 def label(args: Namespace) -> None:
+    from reidkit.reports.tables import preview_table
     from reidkit.runs import preview_labels
-    from reidkit.tables import preview_table
 
     # --eps takes all the words after it, overrides included.
     count = next((place for place, word in enumerate(args.eps) if word[:1].isalpha()), len(args.eps))
@@ -73,15 +73,15 @@ def label(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    from reidkit.tables import labels_table, results_table
+    from reidkit.reports.tables import labels_table, results_table
 
     results = reidkit.train(args.config, args.overrides, output=args.output, resume=args.resume)
     print(labels_table(results["labels"]), results_table(results), f"The run is in {results['run']}", sep="\n\n")
 
 
 def evaluate(args: Namespace) -> None:
+    from reidkit.reports.tables import results_table
     from reidkit.runs import evaluate_run
-    from reidkit.tables import results_table
 
     results = evaluate_run(args.folder, args.overrides)
     print(json.dumps(results, indent=2) if args.json else results_table(results))
@@ -96,8 +96,8 @@ def report(args: Namespace) -> None:
 def embed(args: Namespace) -> None:
     import numpy as np
 
-    from reidkit.files import replacing, require_suffix
-    from reidkit.formats import VECTORS
+    from reidkit.utils.files import replacing, require_suffix
+    from reidkit.utils.formats import VECTORS
 
     require_suffix(args.output, ".npz")
     model, paths = reidkit.load(args.run, device=args.device, precision=args.precision), _images(args)
@@ -120,15 +120,15 @@ def index(args: Namespace) -> None:
 
 
 def search(args: Namespace) -> None:
-    from reidkit.files import require_suffix
     from reidkit.search import Index
+    from reidkit.utils.files import require_suffix
 
     if args.page:
         require_suffix(args.page, ".html")
     options = {"modality": args.modality, "top": args.top, "threshold": args.threshold, "rerank": args.rerank}
     answers = Index(args.index, device=args.device, precision=args.precision).search(_images(args), **options)
     if args.page:
-        from reidkit.pages.matches import write_search_page
+        from reidkit.reports.matches import write_search_page
 
         write_search_page(args.page, answers)
     if args.json:
@@ -148,7 +148,7 @@ def export(args: Namespace) -> None:
 
 def reproduce(args: Namespace) -> None:
     from reidkit import runs
-    from reidkit.tables import comparison_table
+    from reidkit.reports.tables import comparison_table
 
     roots = {name: folder for name, _, folder in (word.partition("=") for word in args.root)}
     if not all(roots.values()):
@@ -159,13 +159,13 @@ def reproduce(args: Namespace) -> None:
 
 
 def figures(args: Namespace) -> None:
-    from reidkit.figures import draw
+    from reidkit.runs.figures import draw
 
     print(*draw(args.folders, args.output), sep="\n")
 
 
 def plugins(args: Namespace) -> None:
-    from reidkit.tables import plugins_table
+    from reidkit.config.listing import plugins_table
 
     print(plugins_table(Registry.discover(), [args.kind] if args.kind else KINDS))
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from reidkit.arrays import Array, like
 from reidkit.clustering.density import dbscan
 from reidkit.clustering.jaccard import Graph, jaccard_graph
 from reidkit.clustering.neighbours import Backend, Neighbours, nearest_neighbours
 from reidkit.clustering.reciprocal import Variant
+from reidkit.utils.arrays import Array, like
 
 __all__ = ["Backend", "Graph", "Neighbours", "Variant", "cluster", "dbscan", "jaccard_graph", "nearest_neighbours"]
 

@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from reidkit.arrays import dot_products, row_blocks, stable_topk
-from reidkit.extras import import_faiss
+from reidkit.utils.arrays import dot_products, row_blocks, stable_topk
+from reidkit.utils.extras import import_faiss
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reidkit.arrays import Array, block_elements, expand_ranges, unit_rows
 from reidkit.clustering.neighbours import Backend
 from reidkit.clustering.reciprocal import SparseRows, Variant, reciprocal_vectors
 from reidkit.clustering.twins import first_twins
 from reidkit.errors import UsageError
+from reidkit.utils.arrays import Array, block_elements, expand_ranges, unit_rows
 
 
 class Graph(NamedTuple):

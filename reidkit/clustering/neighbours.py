@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from reidkit.arrays import Array, block_elements, dot_products, like, stable_topk, unit_rows
 from reidkit.clustering.approximate import REFINEMENTS, approximate_search, least_similarities, refine
 from reidkit.errors import UsageError, suggest
-from reidkit.team import current_team
+from reidkit.utils.arrays import Array, block_elements, dot_products, like, stable_topk, unit_rows
+from reidkit.utils.distributed import current_world
 
 Backend = Literal["exact", "faiss"]
 RUN = 16
@@ -34,7 +34,7 @@ def nearest_neighbours(features: Array, k: int, among: slice = slice(None), back
     if k < 1:
         raise UsageError(f"k must be at least 1, not {k}.")
     columns = range(len(features))[among]
-    rows, search = current_team().share(len(features)), _exact if backend == "exact" else _approximate
+    rows, search = current_world().share(len(features)), _exact if backend == "exact" else _approximate
     own = search(unit_rows(features), min(k, len(columns)), rows, columns)
     indices, similarities, least = (_with_other_shares(each, rows, len(features)) for each in own)
     return Neighbours(
@@ -102,5 +102,5 @@ def _approximate(features: Tensor, k: int, rows: range, columns: range) -> tuple
 def _with_other_shares(own: Tensor, rows: range, count: int) -> Tensor:
     whole = own.new_empty(count, *own.shape[1:])
     whole[rows.start : rows.stop] = own
-    current_team().complete_(whole, rows)
+    current_world().complete_(whole, rows)
     return whole

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from reidkit.allocator import reusing_memory
-from reidkit.arrays import expand_ranges, row_blocks
 from reidkit.clustering.neighbours import Backend, Neighbours, nearest_neighbours, squared_distance
 from reidkit.errors import UsageError, suggest
+from reidkit.utils.allocator import reusing_memory
+from reidkit.utils.arrays import expand_ranges, row_blocks
 
 Variant = Literal["cluster", "classic"]
 """`cluster` is SpCL's form. `classic`, the re-ranking paper's, takes one more neighbour and scales each row."""

@@ -7,19 +7,20 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from reidkit.assigners import Assigner, NoAssigner, TrueAssigner, needs_augmented_scores
 from reidkit.config.layers import Layer
 from reidkit.config.schema import DEFAULTS, Schema, check_keys, mappings, only, options_of, section
 from reidkit.config.sections import ArchitectureKeys, DataKeys, EvaluationKeys, Length, RunKeys, TrainKeys, WeightKeys
-from reidkit.crossmodal import Assigner, CrossModal, NoAssigner, NoMethod, TrueAssigner, needs_augmented_scores
+from reidkit.crossmodal import CrossModal, NoMethod
 from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.errors import UsageError
 from reidkit.evaluation import Evaluator
-from reidkit.labeling import GivenLabeler, Labeler
+from reidkit.labeling import Labeler, LabelReader
 from reidkit.models import Architecture, Backbone, Encoder
 from reidkit.models.weights import Weights, starting_encoder
 from reidkit.registry import Factory, Registry
-from reidkit.runtime import Runtime
 from reidkit.training import Procedure, TrainedLabeler
+from reidkit.utils.device import Runtime
 
 SECTIONS = ("data", "source", "model", "labeler", "assigner", "method", "train", "evaluation")
 
@@ -40,7 +41,7 @@ class Experiment(Scoring):
     backbone: Callable[[], Backbone]
     backbone_description: dict[str, Any]
     weights: Weights
-    labeler: TrainedLabeler | GivenLabeler | Labeler
+    labeler: TrainedLabeler | LabelReader | Labeler
     labeler_procedure: Procedure
     """The labeler itself if it has its own training, else the self-training around it."""
     assigner: Assigner | TrueAssigner | NoAssigner
@@ -57,9 +58,9 @@ class Experiment(Scoring):
         return self.method if isinstance(self.method, CrossModal) else self.labeler_procedure
 
     @property
-    def spectra(self) -> Sequence[Modality]:
+    def modalities(self) -> Sequence[Modality]:
         """Those that some stage trains on."""
-        return MODALITIES if isinstance(self.method, CrossModal) else self.method.spectra
+        return MODALITIES if isinstance(self.method, CrossModal) else self.method.modalities
 
     def encoder(self, architecture: Architecture, weights: Weights | None = None) -> Encoder:
         """A new one on the device, by default with the run's starting weights."""
@@ -150,7 +151,7 @@ class _Builder:
             stale = [layer for layer in kept if layer.rank < self.switch_rank]
             kept = [*only(stale, [*others, *options_of(factory)]), *kept[len(stale) :]]
             tree, labeler = self.schema.instance(factory, kept, "labeler", others)
-            _expect(labeler, "labeler", GivenLabeler, or_callable=True)
+            _expect(labeler, "labeler", LabelReader, or_callable=True)
             defaults = Layer(self.schema.describe_options(training), DEFAULTS)
             training_tree, procedure = self._keys(type(training), self._with_shared([defaults, *kept]), "labeler")
             tree |= training_tree

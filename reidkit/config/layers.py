@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from reidkit import formats
 from reidkit.errors import UsageError, suggest
-from reidkit.files import read_text
+from reidkit.utils import formats
+from reidkit.utils.files import read_text
 
 MAX_BYTES = 2**18
 MAX_VALUES = 20_000

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from reidkit import formats
 from reidkit.config.experiment import Experiment, configure
 from reidkit.config.layers import flatten, keys_set_by_user, read_overrides
 from reidkit.registry import Registry
+from reidkit.utils import formats
 
 
 class Begun(NamedTuple):

@@ -4,12 +4,12 @@ from dataclasses import dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from reidkit import formats
-from reidkit.extras import import_extra
 from reidkit.models import Architecture
 from reidkit.models.weights import Weights
 from reidkit.options import Count, Natural, Size
-from reidkit.runtime import Precision
+from reidkit.utils import formats
+from reidkit.utils.device import Precision
+from reidkit.utils.extras import import_extra
 
 
 @dataclass(frozen=True)

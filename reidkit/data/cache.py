@@ -21,7 +21,7 @@ import pydantic
 from filelock import FileLock
 
 from reidkit.errors import UsageError
-from reidkit.files import cache_folder, file_digest
+from reidkit.utils.files import cache_folder, file_digest
 
 if sys.platform != "win32":
     import fcntl

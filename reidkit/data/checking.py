@@ -13,7 +13,7 @@ import torch
 from reidkit.data.formats import read_image
 from reidkit.data.records import Dataset
 from reidkit.errors import UsageError
-from reidkit.progress import progress
+from reidkit.utils.progress import progress
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from reidkit.data import cache
 from reidkit.data.formats import read_image
-from reidkit.progress import progress
+from reidkit.utils.progress import progress
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos"]
 

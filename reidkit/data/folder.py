@@ -59,7 +59,7 @@ class Folder:
 
 def _is_root(folder: Path) -> bool:
     # One folder called thermal_2024/ is more likely to hold the set than to be a part of it.
-    folders = _spectrum_folders(folder)
+    folders = _modality_folders(folder)
     plain = any(each.name.lower() in MODALITY_WORDS for each in folders)
     return bool(_manifests(folder)) or plain or len(set(folders.values())) > 1
 
@@ -69,7 +69,7 @@ def _manifests(root: Path) -> list[Path]:
     return sorted(path for path in root.glob("*.*") if re.fullmatch(r"manifest(\.csv)+(\.txt)?", path.name.lower()))
 
 
-def _spectrum_folders(root: Path) -> dict[Path, Modality]:
+def _modality_folders(root: Path) -> dict[Path, Modality]:
     """Those with one modality among the words of their names, such as infrared/ and IR_night/."""
     found = {}
     for folder in sorted(root.glob("*/")):
@@ -86,7 +86,7 @@ def _words(path: Path) -> list[str]:
 def _rows_of_folders(root: Path) -> list[Row]:
     return [
         Row(path.relative_to(root).as_posix(), modality)
-        for folder, modality in _spectrum_folders(root).items()
+        for folder, modality in _modality_folders(root).items()
         if folder.name.lower() in MODALITY_WORDS or _holds_images(folder)
         for path in images_under(folder)
     ]
@@ -98,7 +98,7 @@ def _holds_images(folder: Path) -> bool:
 
 def _account_for(root: Path) -> None:
     """With no manifest in use, nothing in the root may be left out, or trained on by mistake, without a word."""
-    used = _spectrum_folders(root)
+    used = _modality_folders(root)
     for path in sorted(path for path in root.iterdir() if not is_hidden(path.name)):
         if path in used:
             if set(_words(path)) & set(HELD_OUT):
@@ -112,7 +112,7 @@ def _account_for(root: Path) -> None:
 
 
 def _unlisted(root: Path, rows: list[Row]) -> tuple[int, str] | None:
-    """How many images of the spectra's folders the manifest lacks, and the first of them."""
+    """How many images of the modalities's folders the manifest lacks, and the first of them."""
     try:
         missing = {row.path for row in _rows_of_folders(root)} - {row.path for row in rows}
     except UsageError:  # With a manifest, the folders may hold anything.

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from reidkit.arrays import viewed
 from reidkit.data.decoding import Preprocessing, decode_all
 from reidkit.data.records import Modality, Record
+from reidkit.utils.arrays import viewed
 
 PREFETCH = 4
 DEVICE_SHARE = 0.15
@@ -18,7 +18,7 @@ DEVICE_SHARE = 0.15
 
 
 class ImageSet:
-    """The images of one spectrum. It knows their cameras, and neither their identities nor their paths."""
+    """The images of one modality. It knows their cameras, and neither their identities nor their paths."""
 
     def __init__(self, pixels: Tensor, cameras: Tensor, modality: Modality, device: torch.device) -> None:
         fits = device.type == "cuda" and pixels.nbytes < DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]

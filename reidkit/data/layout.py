@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reidkit.data.records import Modality, Record
 from reidkit.errors import UsageError
-from reidkit.files import read_text
+from reidkit.utils.files import read_text
 
 PADDING = ' \t\N{NO-BREAK SPACE},;"'
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
@@ -94,7 +94,7 @@ def name_fields(path: str, pattern: str, form: str) -> tuple[int, ...]:
 
 
 def number_identities(records: Sequence[Record]) -> list[Record]:
-    """Map training identities to 0, 1, ... in ascending order, with one map for both spectra."""
+    """Map training identities to 0, 1, ... in ascending order, with one map for both modalities."""
     numbers = {identity: number for number, identity in enumerate(sorted({record.identity for record in records}))}
     return [record._replace(identity=numbers[record.identity]) for record in records]
 

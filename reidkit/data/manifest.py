@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from reidkit.data.csv_files import read_rows
 from reidkit.data.layout import clean_path, spellings
 from reidkit.data.records import MODALITIES, UNKNOWN, Dataset, Modality, Record
-from reidkit.data.sheets import read_rows
 from reidkit.errors import UsageError, suggest
 
 Choice = TypeVar("Choice")
@@ -63,7 +63,7 @@ def read_manifest(path: Path, root: Path) -> list[Row]:
 
 def dataset_of(rows: list[Row], root: Path) -> Dataset:
     people = _numbers(row.identity for row in rows if row.identity is not None)
-    # A camera that records both spectra counts as two.
+    # A camera that records both modalities counts as two.
     cameras = _numbers((row.modality, row.camera) for row in rows)
     splits: dict[str, list[Record]] = {split: [] for split in SPLIT_WORDS.values()}
     for row in rows:
@@ -81,7 +81,7 @@ def dataset_of(rows: list[Row], root: Path) -> Dataset:
         return Dataset(root, splits["train"], splits["query"], splits["gallery"], details, names=names)
     visible, infrared = ([each for each in splits["test"] if each.modality == modality] for modality in MODALITIES)
     if splits["query"] or splits["gallery"] or not (visible and infrared):
-        raise UsageError("The manifest's test rows must cover both spectra. Otherwise use only query and gallery.")
+        raise UsageError("The manifest's test rows must cover both modalities. Otherwise use only query and gallery.")
     return Dataset(root, splits["train"], infrared, visible, names=names)
 
 

@@ -68,8 +68,8 @@ class Dataset:
     def training(self, modality: Modality) -> list[Record]:
         return [record for record in self.train if record.modality == modality]
 
-    def require_training(self, spectra: Sequence[Modality]) -> None:
-        for modality in spectra:
+    def require_training(self, modalities: Sequence[Modality]) -> None:
+        for modality in modalities:
             if not self.training(modality):
                 advice = " For visible images alone, set method.name=none." if modality == "infrared" else ""
                 raise UsageError(f"{self.root} has no {modality} training images.{advice}")

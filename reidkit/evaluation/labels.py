@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reidkit.arrays import Integers, integers
-from reidkit.labels import noise_as_singletons, renumber
+from reidkit.labels import outliers_as_singletons, renumber
+from reidkit.utils.arrays import Integers, integers
 
 
 class LabelQuality(NamedTuple):
@@ -37,8 +37,8 @@ def label_quality(true_ids: Integers, labels: Integers) -> LabelQuality:
 
 def label_agreement(first: Integers, second: Integers) -> float:
     """The adjusted Rand index: 1 if they group alike, near 0 by chance. Negative labels stand alone."""
-    one = noise_as_singletons(renumber(integers(first, "first").cpu()))
-    other = noise_as_singletons(renumber(integers(second, "second", len(one)).cpu()))
+    one = outliers_as_singletons(renumber(integers(first, "first").cpu()))
+    other = outliers_as_singletons(renumber(integers(second, "second", len(one)).cpu()))
     both, in_one, in_other, total = map(_pairs, (one * len(one) + other, one, other, torch.zeros_like(one)))
     if both == in_one == in_other:
         return 1.0

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reidkit.arrays import (
+from reidkit.data import Record
+from reidkit.errors import UsageError, suggest
+from reidkit.utils.arrays import (
     Array,
     Integers,
     dot_products,
@@ -19,8 +21,6 @@ from reidkit.arrays import (
     row_blocks,
     stable_order,
 )
-from reidkit.data import Record
-from reidkit.errors import UsageError, suggest
 
 MAX_RANK = 20
 

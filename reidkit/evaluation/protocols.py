@@ -57,7 +57,7 @@ class SysuEvaluator:
 
 @dataclass(frozen=True)
 class RegdbEvaluator:
-    """Every test image of one spectrum against every one of the other."""
+    """Every test image of one modality against every one of the other."""
 
     modes: Annotated[tuple[Literal["visible_to_thermal", "thermal_to_visible"], ...], NotEmpty] = (
         "visible_to_thermal",
@@ -72,7 +72,7 @@ class RegdbEvaluator:
 
 @dataclass(frozen=True)
 class LlcmEvaluator:
-    """Every test image of one spectrum against galleries drawn from the other."""
+    """Every test image of one modality against galleries drawn from the other."""
 
     modes: Annotated[tuple[Literal["infrared_to_visible", "visible_to_infrared"], ...], NotEmpty] = (
         "infrared_to_visible",

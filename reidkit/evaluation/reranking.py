@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from reidkit.arrays import Array, dot_products, like, query_and_gallery, row_blocks
 from reidkit.clustering.jaccard import close_pairs
 from reidkit.clustering.neighbours import squared_distance
 from reidkit.clustering.reciprocal import reciprocal_vectors
 from reidkit.errors import UsageError
+from reidkit.utils.arrays import Array, dot_products, like, query_and_gallery, row_blocks
 
 
 def rerank(query: Array, gallery: Array, *, k1: int = 20, k2: int = 6, lambda_value: float = 0.3) -> Any:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reidkit.arrays import as_tensor, query_and_gallery
 from reidkit.data import Dataset, Record
 from reidkit.errors import UsageError
 from reidkit.evaluation.metrics import PROTOCOLS, Scores, Tags, score_galleries
 from reidkit.evaluation.reranking import rerank
+from reidkit.utils.arrays import as_tensor, query_and_gallery
 
 RANKS = (1, 5, 10, 20)
 

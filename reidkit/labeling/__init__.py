@@ -1,34 +1,25 @@
-"""Labelers: who is who inside one spectrum."""
+"""Labelers: who is who inside one modality."""
 
-from reidkit.labeling.given import FileLabeler, GivenLabeler, TrueLabeler
-from reidkit.labeling.hybrid import HybridContrast, HybridTraining
-from reidkit.labeling.plain import Dbscan, DbscanOptions, FixedLabels, JaccardOptions, Labeler, Samples, call_labeler
-from reidkit.labeling.self_training import (
-    ClusterContrast,
-    DualTraining,
-    Encoded,
-    MemoryOptions,
-    SelfTraining,
-    dual_view,
+from reidkit.labeling.clusterers import (
+    Dbscan,
+    DbscanOptions,
+    FixedLabels,
+    JaccardOptions,
+    Labeler,
+    Samples,
+    call_labeler,
 )
+from reidkit.labeling.fixed import FileLabeler, LabelReader, TrueLabeler
 
 __all__ = [
-    "ClusterContrast",
     "Dbscan",
     "DbscanOptions",
-    "DualTraining",
-    "Encoded",
     "FileLabeler",
     "FixedLabels",
-    "GivenLabeler",
-    "HybridContrast",
-    "HybridTraining",
     "JaccardOptions",
+    "LabelReader",
     "Labeler",
-    "MemoryOptions",
     "Samples",
-    "SelfTraining",
     "TrueLabeler",
     "call_labeler",
-    "dual_view",
 ]

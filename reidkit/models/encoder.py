@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from reidkit.errors import UsageError
-from reidkit.models.dealing import Shares, deal, group_shares, group_sizes, own_part, spans_processes
-from reidkit.models.norm import GroupedBatchNorm, Grouping, group_batch_norms, neck
+from reidkit.models.batch_norm import GroupedBatchNorm, Grouping, group_batch_norms, neck
+from reidkit.models.groups import Shares, group_shares, group_sizes, interleave, own_part, spans_processes
 from reidkit.models.pooling import Pooling, PoolingName, average
 from reidkit.options import Natural, Weight
-from reidkit.team import current_team
+from reidkit.utils.distributed import current_world
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Encoder(nn.Module):
     def __init__(self, backbone: Backbone, architecture: Architecture = Architecture(), *, bf16: bool = False) -> None:
         super().__init__()
         self.architecture, self.bf16, self.width = architecture, bf16, backbone.widths[-1]
-        self.half_type, self.team = torch.bfloat16, current_team()
+        self.half_type, self.world = torch.bfloat16, current_world()
         self.backbone = backbone
         self.pooling = Pooling(architecture.pooling)
         self.neck = neck(self.width, architecture.neck_deviation) if architecture.neck == "bn" else nn.Identity()
@@ -139,47 +139,52 @@ class Encoder(nn.Module):
         levels: bool = False,
         source: bool = False,
     ) -> Features:
-        """Encode normalised images of either spectrum or both, as one batch."""
+        """Encode normalised images of either modality or both, as one batch."""
         given = {index: images for index, images in enumerate((visible, infrared)) if images is not None}
         batches = [images.contiguous(memory_format=torch.channels_last) for images in given.values()]
         sizes = [len(images) for images in batches]
         shares = group_shares(sizes, self.architecture.bn_group_size if self.training else 0)
         self.neck_grouping.sizes, self.neck_grouping.source = group_sizes(shares), source
-        pool = self._pool_together if self.training and self.team.size > 1 else self._pool
+        pool = self._pool_together if self.training and self.world.size > 1 else self._pool
         pooled, *earlier = pool(list(given), batches, shares, levels, source)
         outputs = [self.neck(pooled), pooled, *earlier]
         if len(shares[0]) > 1 and len(batches) > 1:
-            order = deal(torch.arange(sum(sizes), device=pooled.device).split(sizes), shares).argsort()
+            order = interleave(torch.arange(sum(sizes), device=pooled.device).split(sizes), shares).argsort()
             outputs = [output[order] for output in outputs]
         return Features(outputs[0], outputs[1], outputs[2:])
 
     def _pool(
-        self, spectra: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
+        self, modalities: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
     ) -> list[Tensor]:
-        """The pooled last map and then any earlier ones, with their rows as dealt."""
+        """The pooled last map and then any earlier ones, with their rows interleaved."""
         self.grouping.sizes, self.grouping.source = group_sizes(shares), source
-        for index, share in zip(spectra, shares, strict=True):
+        for index, share in zip(modalities, shares, strict=True):
             self.stem_groupings[index].sizes, self.stem_groupings[index].source = share, source
         # A cached cast of the weights would go stale in a replayed CUDA graph.
         with torch.autocast(batches[0].device.type, self.half_type, enabled=self.bf16, cache_enabled=False):
             if self.architecture.two_stems:
-                stem = deal([self._stems()[index](each) for index, each in zip(spectra, batches, strict=True)], shares)
+                stem = interleave(
+                    [self._stems()[index](each) for index, each in zip(modalities, batches, strict=True)], shares
+                )
             else:
-                stem = self.backbone.stem(deal(batches, shares))
+                stem = self.backbone.stem(interleave(batches, shares))
             maps = [stem, *self.backbone(stem)][-len(self.backbone.widths) :]
         return [self.pooling(maps[-1]), *(map(average, maps[:-1]) if levels else ())]
 
     def _pool_together(
-        self, spectra: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
+        self, modalities: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
     ) -> list[Tensor]:
         """The same, with each process passing only its own part of the batch through the backbone."""
         for grouping in (self.grouping, *self.stem_groupings):
-            grouping.team = self.team if spans_processes(shares, self.team) else None
-        pooled = self._pool(spectra, *own_part(batches, shares, self.team), levels, source)
+            grouping.world = self.world if spans_processes(shares, self.world) else None
+        pooled = self._pool(modalities, *own_part(batches, shares, self.world), levels, source)
         sizes = [len(images) for images in batches]
         rows = torch.arange(sum(sizes), device=pooled[0].device).split(sizes)
-        places, own = deal(rows, shares).argsort()[deal(*own_part(rows, shares, self.team))], torch.cat(pooled, dim=1)
-        whole = self.team.total(own.new_zeros(sum(sizes), own.shape[1]).index_copy(0, places, own))
+        places, own = (
+            interleave(rows, shares).argsort()[interleave(*own_part(rows, shares, self.world))],
+            torch.cat(pooled, dim=1),
+        )
+        whole = self.world.total(own.new_zeros(sum(sizes), own.shape[1]).index_copy(0, places, own))
         return list(whole.split([each.shape[1] for each in pooled], dim=1))
 
     def _stems(self) -> tuple[nn.Module, nn.Module]:

@@ -8,8 +8,8 @@ import huggingface_hub
 from torch import Tensor
 
 from reidkit.errors import UsageError
-from reidkit.files import read_tensors
 from reidkit.models.encoder import Architecture, Backbone, Encoder
+from reidkit.utils.files import read_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from reidkit import formats
 from reidkit.config import Overrides, load_scoring, read_layers, read_overrides
 from reidkit.config.schema import last_name
 from reidkit.data import Dataset
 from reidkit.errors import UsageError
 from reidkit.inference import Model
-from reidkit.labeling.table import read_labels
+from reidkit.labeling.label_files import read_labels
 from reidkit.registry import Registry
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.inputs import digests, holds_training_images, names_of, refuse_seen, training_people
 from reidkit.runs.scorer import Scorer, versions
+from reidkit.utils import formats
 
 
 def evaluate_run(run: str | Path, overrides: Overrides = (), *, registry: Registry | None = None) -> dict[str, Any]:

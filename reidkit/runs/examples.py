@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reidkit.arrays import row_blocks
 from reidkit.data import MODALITIES, Dataset, Modality, Record
 from reidkit.evaluation import Search
 from reidkit.evaluation.metrics import PROTOCOLS, Tags
 from reidkit.inference import Model
 from reidkit.labels import centroids
 from reidkit.samplers import members_by_label
+from reidkit.utils.arrays import row_blocks
 
 QUERIES = 100
 SHOWN = 10
@@ -51,7 +51,7 @@ def retrievals(model: Model, dataset: Dataset, search: Search) -> list[Retrieval
 
 
 def mutual_matches(model: Model, dataset: Dataset, labels: Mapping[Modality, Tensor]) -> tuple[list[Pair], int]:
-    """The clusters that are each other's nearest across the spectra, closest first, and how many pairs there could be.
+    """The clusters that are each other's nearest across modalities, closest first, and how many there could be.
 
     A few random members stand for each cluster.
     """

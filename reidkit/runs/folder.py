@@ -11,11 +11,13 @@ from typing import Any
 import yaml
 from yacs.config import CfgNode
 
-from reidkit import formats
 from reidkit.config.layers import MAX_BYTES, flatten, parse
 from reidkit.config.resuming import Begun
 from reidkit.errors import UsageError
-from reidkit.files import (
+from reidkit.inference import MODEL_FILE
+from reidkit.runs.inputs import Inputs
+from reidkit.utils import formats
+from reidkit.utils.files import (
     file_digest,
     held,
     parse_stored,
@@ -26,8 +28,6 @@ from reidkit.files import (
     write_json,
     write_text,
 )
-from reidkit.inference import MODEL_FILE
-from reidkit.runs.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class RunFolder:
         self.labels = path / "labels.csv"
         self.model = path / MODEL_FILE
         self.report = path / "report.html"
-        self.board = path / "tensorboard"
+        self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
 
     @classmethod

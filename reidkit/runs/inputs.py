@@ -15,7 +15,7 @@ from reidkit.config.layers import flatten
 from reidkit.data import UNKNOWN, Dataset, Record
 from reidkit.data.formats import read_image
 from reidkit.errors import UsageError
-from reidkit.files import file_digest, read_description
+from reidkit.utils.files import file_digest, read_description
 
 REMEMBERED = 100_000
 """A model remembers at most this many digests, two for each training image. Beyond that they are a random sample."""

@@ -9,17 +9,17 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from reidkit import formats
 from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.evaluation import label_agreement
-from reidkit.files import write_text
 from reidkit.models import Encoder
-from reidkit.runs.board import Board
 from reidkit.runs.diagnostics import diagnose
 from reidkit.runs.folder import RunFolder
-from reidkit.team import current_team
+from reidkit.runs.tensorboard import TensorBoardLog
 from reidkit.training import Method
 from reidkit.training.checkpoint import Checkpoint, Position
+from reidkit.utils import formats
+from reidkit.utils.distributed import current_world
+from reidkit.utils.files import write_text
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Monitor:
     """Each stage's entries, shared by all the monitors of one run."""
     score: Callable[[Encoder], list[dict[str, Any]]] | None = None
     score_every: int = 0
-    board: Board | None = None
+    tensorboard: TensorBoardLog | None = None
     last_labels: WeakKeyDictionary[Method, dict[Modality, Tensor]] = field(default_factory=WeakKeyDictionary)
 
     def checkpoint(self, stage: str) -> Checkpoint:
@@ -65,12 +65,12 @@ class Monitor:
 
     def record(self, stage: str, position: Position, *, announce: bool) -> None:
         self.logs[stage] = position.log
-        if not current_team().leads:
+        if not current_world().is_main:
             return
         entries = (formats.LOG.stamp({"stage": name, **entry}) for name, log in self.logs.items() for entry in log)
         write_text(self.folder.metrics, "".join(json.dumps(entry) + "\n" for entry in entries))
-        if self.board:
-            self.board.record(stage, position.log)
+        if self.tensorboard:
+            self.tensorboard.record(stage, position.log)
         if not announce:
             logger.info("%s: restored after %d epochs", stage, position.epochs)
             return

@@ -9,28 +9,30 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from reidkit import formats
+from reidkit.assigners import NoAssigner, TrueAssigner
 from reidkit.config import Experiment, Overrides, load_experiment
 from reidkit.config.layers import flatten
 from reidkit.config.resuming import as_begun
-from reidkit.crossmodal import CrossModal, Handover, NoAssigner, TrueAssigner
+from reidkit.crossmodal import CrossModal, Handover
 from reidkit.data import UNKNOWN, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
 from reidkit.inference import Model
-from reidkit.labeling import FixedLabels, GivenLabeler, Labeler, SelfTraining, TrueLabeler
-from reidkit.labeling.table import labels_digest
+from reidkit.labeling import FixedLabels, Labeler, LabelReader, TrueLabeler
+from reidkit.labeling.label_files import labels_digest
 from reidkit.labels import renumber, require_clusters
+from reidkit.methods.cluster_contrast import SelfTraining
 from reidkit.registry import Registry
-from reidkit.runs.board import Board
 from reidkit.runs.diagnostics import diagnose
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.inputs import Inputs
 from reidkit.runs.monitor import Monitor
 from reidkit.runs.scorer import Scorer, versions
 from reidkit.runs.storing import store
-from reidkit.team import current_team, joined
+from reidkit.runs.tensorboard import TensorBoardLog
 from reidkit.training import Method, Procedure, Source, Stage, TrainedLabeler
 from reidkit.training.loop import Loop
+from reidkit.utils import formats
+from reidkit.utils.distributed import current_world, joined
 
 logger = logging.getLogger(__name__)
 
@@ -56,17 +58,17 @@ def train(
     registry = registry or Registry.discover()
     experiment = load_experiment(config, overrides, registry)
     runtime = experiment.runtime
-    with runtime.borrowed(), runtime.advising(), joined(runtime.device) as team, ExitStack() as claim:
-        folder = RunFolder(Path(team.decide(lambda: str(output or RunFolder.default(Path(config), resume).path))))
+    with runtime.borrowed(), runtime.advising(), joined(runtime.device) as world, ExitStack() as claim:
+        folder = RunFolder(Path(world.on_main(lambda: str(output or RunFolder.default(Path(config), resume).path))))
         if resume:
-            experiment = as_begun(experiment, team.decide(folder.begun), registry)
-        team.decide(lambda: folder.check(experiment.config, resume))
+            experiment = as_begun(experiment, world.on_main(folder.begun), registry)
+        world.on_main(lambda: folder.check(experiment.config, resume))
         if resume and not folder.config.exists():
             logger.info("%s has no run to resume, so a new one starts.", folder.path)
         run = Run(experiment, folder, registry)
-        team.decide(lambda: claim.enter_context(folder.claimed(experiment.config, run.inputs, resume)))
+        world.on_main(lambda: claim.enter_context(folder.claimed(experiment.config, run.inputs, resume)))
         if labeled_by:
-            team.decide(lambda: folder.copy_labeling(RunFolder(labeled_by)))
+            world.on_main(lambda: folder.copy_labeling(RunFolder(labeled_by)))
         return run.execute()
 
 
@@ -76,18 +78,18 @@ class Run:
         self.experiment, self.config, self.folder, self.registry = experiment, experiment.config, folder, registry
         self.dataset = dataset = experiment.read_data()
         runtime, last = experiment.runtime, experiment.last_procedure
-        dataset.require_training(spectra := experiment.spectra)
-        counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in spectra)
+        dataset.require_training(modalities := experiment.modalities)
+        counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in modalities)
         logger.info("Training on %s images (%s, %s) into %s", counts, runtime.device, runtime.precision, folder.path)
         source = self._read_source()
         self.inputs = Inputs.take(self.config, dataset, source, registry.outside_code(experiment.factories))
         settings = {key: value for key, value in flatten(self.config).items() if not Path(str(value)).is_absolute()}
-        current_team().require_same("settings", repr([settings, runtime.precision]))
-        current_team().require_same("data", self.inputs.digest())
+        current_world().require_same("settings", repr([settings, runtime.precision]))
+        current_world().require_same("data", self.inputs.digest())
         fingerprint = "+".join(each.fingerprint() for each in (dataset, source) if each)
         self.source = self._load_source(source) if source else None
-        board = Board(folder.board) if self.config.train.tensorboard else None
-        self.monitor = Monitor(folder, dataset, fingerprint, logs={}, board=board)
+        tensorboard = TensorBoardLog(folder.tensorboard) if self.config.train.tensorboard else None
+        self.monitor = Monitor(folder, dataset, fingerprint, logs={}, tensorboard=tensorboard)
         self.given = self._given_labels()
         # Built only so that an architecture that does not fit the backbone fails now.
         experiment.encoder(experiment.labeler_procedure.model, "none")
@@ -95,7 +97,7 @@ class Run:
         untrained = experiment.encoder(last.model)
         self.scorer = Scorer(experiment, dataset, last.test_preprocessing)
         # Decoded now, so that a corrupt file is found before the labeler's hours of training.
-        self.images = {modality: self._load(dataset, last, modality) for modality in spectra}
+        self.images = {modality: self._load(dataset, last, modality) for modality in modalities}
         self.untrained = self.scorer.score(untrained, last.mirror)
 
     def execute(self) -> dict[str, Any]:
@@ -106,7 +108,7 @@ class Run:
         assert method is not None
 
         results = self._results(method)
-        current_team().decide(lambda: self._store(method, results))
+        current_world().on_main(lambda: self._store(method, results))
         return results
 
     def _store(self, method: Method, results: dict[str, Any]) -> None:
@@ -132,9 +134,11 @@ class Run:
 
     def _given_labels(self) -> dict[Modality, Tensor] | None:
         labeler = self.experiment.labeler
-        if not isinstance(labeler, GivenLabeler):
+        if not isinstance(labeler, LabelReader):
             return None
-        return {modality: renumber(labeler.read(self.dataset, modality)) for modality in self.experiment.method.spectra}
+        return {
+            modality: renumber(labeler.read(self.dataset, modality)) for modality in self.experiment.method.modalities
+        }
 
     def _label(self) -> tuple[Handover, Method | None]:
         """The labeling stage's result, and the method that it trained, if the run will need that."""
@@ -144,14 +148,14 @@ class Run:
         if isinstance(labeler, TrainedLabeler):
             labels = {}
             # Visible comes last, so that its network is the one handed over.
-            for modality in reversed(recipe.spectra):
+            for modality in reversed(recipe.modalities):
                 stage = self._stage(f"labeler-{modality}", procedure, self.config.labeler)
                 method = labeler.train(replace(stage, source=self.source), modality)
                 labels[modality], plain = method.labels()[modality], None
         else:
             plain = FixedLabels(self.given) if self.given else cast(Labeler, labeler)
             stage = self._stage("labeler", procedure, self.config.labeler)
-            method = stage.fit(cast(SelfTraining, procedure).method(stage, recipe.spectra, plain))
+            method = stage.fit(cast(SelfTraining, procedure).method(stage, recipe.modalities, plain))
             labels = dict(method.labels())
         if not recipe.uses_labeler_weights:
             return Handover(labels, labeler=plain), None
@@ -212,7 +216,7 @@ class Run:
             },
             "seed": config.seed,
             "device": str(experiment.runtime.device),
-            "processes": current_team().size,
+            "processes": current_world().size,
             "precision": experiment.runtime.precision,
             "training_seconds": sum(entry.get("seconds", 0) for log in self.monitor.logs.values() for entry in log),
             "plugins": {kind: self.registry.get(kind, name).plugin for kind, name in names.items()},

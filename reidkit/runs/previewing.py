@@ -11,11 +11,11 @@ from reidkit.config import Experiment, Overrides, configure, load_experiment, re
 from reidkit.data import Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
 from reidkit.inference import embed
-from reidkit.labeling import Dbscan, GivenLabeler, JaccardOptions, Samples, call_labeler
-from reidkit.labeling.table import write_labels
+from reidkit.labeling import Dbscan, JaccardOptions, LabelReader, Samples, call_labeler
+from reidkit.labeling.label_files import write_labels
 from reidkit.labels import renumber
-from reidkit.pages.clusters import write_cluster_page
 from reidkit.registry import Registry
+from reidkit.reports.clusters import write_cluster_page
 from reidkit.runs.diagnostics import describe_labels
 from reidkit.runs.folder import default_folders
 from reidkit.training import TrainedLabeler
@@ -32,21 +32,21 @@ def preview_labels(
     output: str | Path | None = None,
     registry: Registry | None = None,
 ) -> list[dict[str, Any]]:
-    """Do what `reidkit label` does. Returns a row for each eps and spectrum, with its counts and files."""
+    """Do what `reidkit label` does. Returns a row for each eps and modality, with its counts and files."""
     registry = registry or Registry.discover()
     experiment = load_experiment(config, overrides, registry)
     radii = _radii(experiment, eps)
     folder = Path(output) if output else next(path for path in default_folders(config, "-labels") if not path.exists())
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not an empty folder, and may hold corrected labels. Choose another --output.")
-    dataset, spectra = experiment.read_data(), experiment.method.spectra
-    dataset.require_training(spectra)
+    dataset, modalities = experiment.read_data(), experiment.method.modalities
+    dataset.require_training(modalities)
     with experiment.runtime.borrowed():
-        labelings = {modality: _label(experiment, dataset, modality, radii, registry) for modality in spectra}
+        labelings = {modality: _label(experiment, dataset, modality, radii, registry) for modality in modalities}
     rows = []
     for radius in radii:
         name = "labels" if radius is None else f"eps-{radius}"
-        labels = {modality: labelings[modality][radius] for modality in spectra}
+        labels = {modality: labelings[modality][radius] for modality in modalities}
         files = {"csv": str(folder / f"{name}.csv"), "page": str(folder / f"{name}.html")}
         write_labels(Path(files["csv"]), dataset, labels)
         write_cluster_page(Path(files["page"]), name, dataset, labels)
@@ -76,7 +76,7 @@ def _label(
     experiment: Experiment, dataset: Dataset, modality: Modality, radii: Sequence[Any], registry: Registry
 ) -> Mapping[float | None, Tensor]:
     labeler: Any = experiment.labeler
-    if isinstance(labeler, GivenLabeler):
+    if isinstance(labeler, LabelReader):
         return {None: renumber(labeler.read(dataset, modality))}
     procedure, runtime = experiment.labeler_procedure, experiment.runtime
     images = ImageSet.load(dataset.root, dataset.training(modality), procedure.preprocessing, runtime.device)

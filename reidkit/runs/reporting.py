@@ -10,16 +10,16 @@ from torch import Tensor
 from reidkit.config import Overrides, Scoring, load_scoring
 from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.errors import UsageError
-from reidkit.figures import curves, style
-from reidkit.files import read_text, require_suffix
 from reidkit.inference import Model
-from reidkit.labeling.table import read_labels
-from reidkit.pages.clusters import contact_sheets
-from reidkit.pages.rendering import chart, write_page
+from reidkit.labeling.label_files import read_labels
 from reidkit.registry import Registry
+from reidkit.reports import curves
+from reidkit.reports.clusters import contact_sheets
+from reidkit.reports.rendering import chart, write_page
+from reidkit.reports.tables import LABEL_COLUMNS, METRICS
 from reidkit.runs.examples import mutual_matches, retrievals
 from reidkit.runs.folder import RunFolder
-from reidkit.tables import LABEL_COLUMNS, METRICS
+from reidkit.utils.files import read_text, require_suffix
 
 Item = TypeVar("Item")
 
@@ -52,7 +52,7 @@ def report(
 def write_report(folder: RunFolder, page: Path, examples: dict[str, Any] | None = None) -> None:
     results = folder.read_results() if folder.results.exists() else None
     log = folder.read_metrics() if folder.metrics.exists() else []
-    with style():
+    with curves.style():
         figures = {
             "cmc": curves.cmc(results) if results else None,
             "losses": curves.losses(log),

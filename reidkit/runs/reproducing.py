@@ -11,16 +11,16 @@ from typing import Any, Literal, NamedTuple
 import pydantic
 from yacs.config import CfgNode
 
-from reidkit import formats
 from reidkit.config import Experiment, load_experiment, read_layers, read_overrides
 from reidkit.config.layers import MAX_BYTES, locate, parse
 from reidkit.config.resuming import as_begun
 from reidkit.config.schema import last_name
 from reidkit.errors import UsageError, suggest
-from reidkit.files import read_text, write_json
 from reidkit.registry import Registry
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.pipeline import train
+from reidkit.utils import formats
+from reidkit.utils.files import read_text, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -163,7 +163,7 @@ def _labeling_key(experiment: Experiment) -> str:
     """Equal for runs whose labeling stages are the same computation."""
     config = experiment.config
     settings = [config[key] for key in ("data", "source", "model", "labeler", "seed", "precision")]
-    return json.dumps([settings, experiment.method.spectra, repr(type(experiment.labeler_procedure))])
+    return json.dumps([settings, experiment.method.modalities, repr(type(experiment.labeler_procedure))])
 
 
 def _summarise(folder: RunFolder, modes: Sequence[str]) -> dict[str, Any]:

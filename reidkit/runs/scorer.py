@@ -22,10 +22,10 @@ class Scorer:
         self.searches, self.reranked = scoring.evaluator(dataset), scoring.config.evaluation.rerank
         lists = [records for search in self.searches for records in (search.queries, *search.galleries)]
         used = {record for records in lists for record in records}
-        spectra = [sorted(record for record in used if record.modality == modality) for modality in MODALITIES]
+        modalities = [sorted(record for record in used if record.modality == modality) for modality in MODALITIES]
         device = scoring.runtime.device
-        self.images = [ImageSet.load(dataset.root, records, preprocessing, device) for records in spectra if records]
-        self.rows = {record: row for row, record in enumerate(record for records in spectra for record in records)}
+        self.images = [ImageSet.load(dataset.root, records, preprocessing, device) for records in modalities if records]
+        self.rows = {record: row for row, record in enumerate(record for records in modalities for record in records)}
 
     def score(self, encoder: Encoder, mirror: bool) -> list[dict[str, Any]]:
         if not self.searches:

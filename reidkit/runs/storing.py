@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from reidkit import formats
 from reidkit.config import Experiment
 from reidkit.data import Dataset, Modality
 from reidkit.errors import UsageError
-from reidkit.files import read_tensors, replacing, write_json
 from reidkit.inference import Model
-from reidkit.labeling.table import write_labels
+from reidkit.labeling.label_files import write_labels
 from reidkit.runs.folder import RunFolder
+from reidkit.utils import formats
+from reidkit.utils.files import read_tensors, replacing, write_json
 
 
 def store(

@@ -6,8 +6,8 @@ from pathlib import Path
 import jinja2
 
 from reidkit.errors import UsageError
-from reidkit.files import replacing, write_text
 from reidkit.registry import Registry
+from reidkit.utils.files import replacing, write_text
 
 
 def new_plugin(name: str, kind: str = "labeler", folder: Path | None = None) -> Path:

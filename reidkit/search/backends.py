@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reidkit.arrays import dot_products, row_blocks, stable_topk, viewed
 from reidkit.errors import UsageError
-from reidkit.extras import import_faiss
-from reidkit.files import replacing
+from reidkit.utils.arrays import dot_products, row_blocks, stable_topk, viewed
+from reidkit.utils.extras import import_faiss
+from reidkit.utils.files import replacing
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def _cosines(queries: Tensor, vectors: Tensor) -> Tensor:
 class FaissSearch:
     """faiss scans short codes of every row for a shortlist, which is then scored exactly.
 
-    Indexes that visit only a few cells are no use across the spectra, where a match is barely closer than a stranger.
+    Indexes that visit only a few cells are no use across modalities, where a match is barely closer than a stranger.
     """
 
     def __init__(self, vectors: np.ndarray, device: torch.device = CPU, codes: Path | None = None) -> None:

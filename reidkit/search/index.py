@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reidkit.arrays import Array, row_blocks, unit_rows
 from reidkit.clustering.neighbours import Backend
 from reidkit.data import Modality, find_images
 from reidkit.data.records import check_modality
 from reidkit.data.walking import Place
 from reidkit.errors import UsageError, suggest
 from reidkit.evaluation import rerank as reranked_distances
-from reidkit.extras import import_faiss
-from reidkit.files import file_digest, remove_partial
 from reidkit.inference import Model, model_file
 from reidkit.registry import Registry
-from reidkit.runtime import Runtime
 from reidkit.search.backends import TRAINING_ROWS, ExactSearch, FaissSearch
 from reidkit.search.store import About, Entry, Store
+from reidkit.utils.arrays import Array, row_blocks, unit_rows
+from reidkit.utils.device import Runtime
+from reidkit.utils.extras import import_faiss
+from reidkit.utils.files import file_digest, remove_partial
 
 RERANKED = 200
 """How many of a query's best matches are re-ranked, at least."""

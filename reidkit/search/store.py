@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
-from reidkit import formats
 from reidkit.errors import UsageError
-from reidkit.files import held, replacing
 from reidkit.inference import MODEL_FILE
 from reidkit.options import Count, Natural
+from reidkit.utils import formats
+from reidkit.utils.files import held, replacing
 
 CATALOGUE = "index.sqlite"
 SCHEMA = """

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reidkit import formats
 from reidkit.errors import UsageError
-from reidkit.files import read_tensors, write_tensors
-from reidkit.team import current_team
+from reidkit.utils import formats
+from reidkit.utils.distributed import current_world
+from reidkit.utils.files import read_tensors, write_tensors
 
 
 @dataclass
@@ -31,17 +31,17 @@ class Checkpoint:
     """Of the data that the stage trains on."""
 
     def save(self, state: Mapping[str, Tensor], position: Position) -> None:
-        if current_team().leads:
+        if current_world().is_main:
             write_tensors(
                 self.path, state, {"data": self.fingerprint, "position": asdict(position)}, formats.CHECKPOINT
             )
 
     def restore(self, state: Mapping[str, Tensor]) -> Position | None:
         """Copy the stored values into `state`, if there are any."""
-        team = current_team()
-        if (position := team.decide(lambda: self._read_into(state))) is None:
+        world = current_world()
+        if (position := world.on_main(lambda: self._read_into(state))) is None:
             return None
-        team.follow_(state.values())
+        world.broadcast_(state.values())
         return Position(**position)
 
     @torch.no_grad()

@@ -9,17 +9,17 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from reidkit.allocator import reusing_memory
 from reidkit.errors import UsageError
-from reidkit.progress import progress
-from reidkit.runtime import Runtime
-from reidkit.team import current_team
+from reidkit.optim.optimizers import Adam, ScheduledAdam
 from reidkit.training.checkpoint import Checkpoint, Position
 from reidkit.training.graphs import replayable
 from reidkit.training.method import Batch, Method, Plan
-from reidkit.training.optimizer import Adam, ScheduledAdam
 from reidkit.training.state import State
 from reidkit.training.step import Step, worth_compiling
+from reidkit.utils.allocator import reusing_memory
+from reidkit.utils.device import Runtime
+from reidkit.utils.distributed import current_world
+from reidkit.utils.progress import progress
 
 CHECK_EVERY = 50
 """Steps between looks at the losses. Each look makes the host wait for the device."""
@@ -55,7 +55,7 @@ class Loop:
             position = Position()
             self.runtime.reseed(self.seed, stage, "start")
             method.start()
-            current_team().follow_(state.tensors().values())
+            current_world().broadcast_(state.tensors().values())
         if position.epochs > epochs:
             raise UsageError(f"The stage '{stage}' has already trained for {position.epochs} epochs, not {epochs}.")
         if position.finished and position.epochs < epochs:
@@ -88,30 +88,30 @@ class Loop:
         if not position.finished:
             self.runtime.reseed(self.seed, stage, "finish")
             method.finish()
-            current_team().follow_(state.tensors().values())
+            current_world().broadcast_(state.tensors().values())
             position.finished = True
             complete(self.observer.inspect(method, None))
         # What follows must not depend on whether this stage was trained or restored.
         self.runtime.reseed(self.seed, stage, "after")
 
     def replayable(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        captures = self.cuda_graph and current_team().size == 1
+        captures = self.cuda_graph and current_world().size == 1
         return replayable(function, self.runtime.device) if captures else function
 
     def _compiles(self, images: int) -> bool:
         if self.compile != "auto":
             return self.compile
-        return current_team().size == 1 and worth_compiling(self.runtime.device, images)
+        return current_world().size == 1 and worth_compiling(self.runtime.device, images)
 
 
 def _agreed(method: Method, rounds: Iterator[Plan]) -> Iterator[Plan]:
-    """The rounds, with every process on the leader's labels, memories and batches before and after each."""
-    team = current_team()
+    """The rounds, with every process on the main process's labels, memories and batches before and after each."""
+    world = current_world()
     for plan in rounds:
-        team.follow_(method.state_dict().values())
-        team.follow_(each for draw in plan.values() for each in (draw.indices, draw.labels))
+        world.broadcast_(method.state_dict().values())
+        world.broadcast_(each for draw in plan.values() for each in (draw.indices, draw.labels))
         yield plan
-        team.follow_(method.state_dict().values())
+        world.broadcast_(method.state_dict().values())
 
 
 def _run_epoch(

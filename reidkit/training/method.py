@@ -106,7 +106,7 @@ class Method(nn.Module):
         raise NotImplementedError
 
     def links(self) -> Tensor | None:
-        """The visible class of each infrared image, -1 for none, if the method links the spectra so."""
+        """The visible class of each infrared image, -1 for none, if the method links the modalities so."""
         return None
 
     def notes(self) -> Mapping[str, float | list[int]]:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, ClassVar
 from reidkit.data import Modality, Preprocessing
 from reidkit.data.decoding import Interpolation
 from reidkit.models import Architecture
+from reidkit.optim.optimizers import Adam
 from reidkit.options import Size
 from reidkit.training.method import Method
-from reidkit.training.optimizer import Adam
 
 if TYPE_CHECKING:
     from reidkit.training.stage import Stage
@@ -49,5 +49,5 @@ class TrainedLabeler(Procedure):
             raise ValueError("it takes no source set. Unset source.name.")
 
     def train(self, stage: "Stage", modality: Modality) -> Method:
-        """Fit one or more methods on one spectrum, and return the one that holds the final labels."""
+        """Fit one or more methods on one modality, and return the one that holds the final labels."""
         raise NotImplementedError

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from reidkit.data import ImageSet, Modality
 from reidkit.models import Encoder
+from reidkit.optim.optimizers import Adam
 from reidkit.training.method import Method
-from reidkit.training.optimizer import Adam
 
 
 class Source(NamedTuple):
@@ -36,7 +36,7 @@ class Stage:
     epochs: int
     steps: int | None
     images: Callable[[Modality], ImageSet]
-    """The training images of one spectrum, at the procedure's size."""
+    """The training images of one modality, at the procedure's size."""
     encoder: Callable[..., Encoder]
     """A new encoder, with the run's starting weights or with those of a given file."""
     loop: Trainer

@@ -7,9 +7,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from reidkit.team import current_team
+from reidkit.optim.optimizers import ScheduledAdam
 from reidkit.training.method import Method
-from reidkit.training.optimizer import ScheduledAdam
+from reidkit.utils.distributed import current_world
 
 RESIZED = "resized."
 """Marks a buffer that the method has replaced by one of another shape or type. All others must fit as built."""
@@ -30,7 +30,7 @@ class State:
 
     def make_room(self, checkpoint: Path, device: torch.device) -> None:
         """Give each resized buffer the shape and type that it has in the checkpoint."""
-        for name, (shape, dtype) in current_team().decide(lambda: _resized(checkpoint)).items():
+        for name, (shape, dtype) in current_world().on_main(lambda: _resized(checkpoint)).items():
             owner, _, buffer = name.rpartition(".")
             room = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
             self.method.get_submodule(owner).register_buffer(buffer, room)

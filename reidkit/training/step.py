@@ -6,10 +6,10 @@ import shutil
 import torch
 from torch import Tensor
 
-from reidkit.models.norm import running_statistics
-from reidkit.team import current_team
+from reidkit.models.batch_norm import running_statistics
+from reidkit.optim.optimizers import ScheduledAdam
 from reidkit.training.method import Batch, Method
-from reidkit.training.optimizer import ScheduledAdam
+from reidkit.utils.distributed import current_world
 
 COMPILE_FROM_IMAGES = 500_000
 """Compiling takes about a minute, which a GPU earns back over a stage of about this many images."""
@@ -33,7 +33,7 @@ class Step:
             (torch.compile(forward, dynamic=False) if compiled else forward, update)
             for forward, update in method.substeps()
         ]
-        self.team = current_team()
+        self.world = current_world()
         self.averages = [each for each in running_statistics(method) if each.is_floating_point()]
         self.names: list[str] = []
         """Of the values that a call returns."""
@@ -49,11 +49,11 @@ class Step:
             losses = torch.stack(list(output.losses.values()))
             totals.append((losses * torch.stack([weights[name] for name in output.losses])).sum())
             totals[-1].backward()
-            if self.team.size > 1:
+            if self.world.size > 1:
                 gradients = [value.grad for value in self.optimizer.parameters.values() if value.grad is not None]
-                self.team.average_(gradients)
+                self.world.average_(gradients)
                 # The main process holds the first batch-norm group, which alone sets the running statistics.
-                self.team.follow_joined_(self.averages)
+                self.world.broadcast_together_(self.averages)
             self.optimizer.step()
             with torch.no_grad():
                 update(batch, output)

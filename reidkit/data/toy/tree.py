@@ -10,14 +10,14 @@ from typing import ClassVar, Literal, NamedTuple
 
 from filelock import FileLock
 
-from reidkit.data import sysu
+from reidkit.data.datasets import sysu
 from reidkit.data.records import Dataset
 from reidkit.data.toy.cameras import CAMERAS, photograph
 from reidkit.data.toy.people import draw_person
 from reidkit.errors import UsageError
-from reidkit.files import cache_folder, read_text, write_text
 from reidkit.options import Natural
-from reidkit.progress import progress
+from reidkit.utils.files import cache_folder, read_text, write_text
+from reidkit.utils.progress import progress
 
 Scale = Literal["tiny", "small", "full"]
 NOTE = "toy.txt"

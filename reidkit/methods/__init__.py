@@ -1,0 +1,1 @@
+"""The bases that methods and trained labelers extend."""

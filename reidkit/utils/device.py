@@ -1,0 +1,101 @@
+"""Where and how the arithmetic runs: device, precision and random numbers."""
+
+import hashlib
+import os
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+import torch
+
+from reidkit.errors import UsageError, suggest
+from reidkit.utils.distributed import is_launched
+
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    bf16: bool
+    """Whether backbones run in bfloat16. Heads, losses and memories are always float32."""
+
+    @classmethod
+    def select(cls, device: str = "auto", precision: str = "auto") -> "Runtime":
+        if precision not in get_args(Precision):
+            raise UsageError(f"Unknown precision '{precision}'. {suggest(precision, get_args(Precision))}")
+        chosen = _select_device(device)
+        return cls(chosen, _has_native_bf16(chosen) if precision == "auto" else precision == "bf16")
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.bf16 else "fp32"
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Let a run reseed the global generators and tune cuDNN, then put everything back."""
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(torch.random.fork_rng(gpus))
+            if gpus:
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+                torch.backends.cudnn.benchmark = True
+            yield
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        """Turn running out of memory into advice."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            # torch's CPU allocator raises a plain RuntimeError.
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+                raise
+            remedies = [
+                *([] if self.bf16 else ["precision=bf16, which halves the activations"]),
+                *(["more GPUs under torchrun, which share the same batch"] if self.device.type == "cuda" else []),
+                "a smaller data.size or model.backbone",
+                "smaller batches (the stage's sampler.* keys), with optimizer.lr lowered and the steps raised to match",
+            ]
+            where = self.device if isinstance(error, torch.OutOfMemoryError) else "This machine"
+            raise UsageError(f"{where} has too little memory for this recipe. Try {'; or '.join(remedies)}.") from error
+
+    def reseed(self, *key: object) -> np.random.Generator:
+        """Make all later draws a function of `key` alone, which is why checkpoints need no random state."""
+        seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4])
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        return np.random.default_rng(seed)
+
+
+def _select_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if gpus and is_launched() and (processes := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
+        if name not in ("auto", "cuda") or processes > len(gpus):
+            raise UsageError(
+                f"Each of the {processes} processes here needs its own GPU, and there are {len(gpus)}. "
+                "Leave device at auto, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    if name in ("auto", "cuda") and gpus:
+        return torch.device("cuda", torch.cuda.current_device())
+    if name not in gpus:
+        raise UsageError(f"This machine has no device '{name}'. {suggest(name, ['auto', 'cpu', *gpus])}")
+    return torch.device(name)
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()
