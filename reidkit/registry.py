@@ -3,10 +3,14 @@
 import hashlib
 import inspect
 import sys
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import pluggy
@@ -16,6 +20,9 @@ from reidkit.errors import UsageError, suggest
 KINDS = ("dataset", "backbone", "labeler", "assigner", "method", "loss", "sampler", "augmentation", "evaluator")
 
 Factory = Callable[..., Any]
+PluginFiles = str | Path | Iterable[str | Path]
+
+_files: ContextVar[tuple[tuple[Path, ModuleType], ...]] = ContextVar("plugin_files", default=())
 
 
 class Component(NamedTuple):
@@ -40,7 +47,10 @@ class Registry:
 
     @classmethod
     def discover(cls, points: Iterable[EntryPoint] | None = None) -> "Registry":
-        """Load the installed plugins one by one, so that a broken one cannot stop the others."""
+        """Load the installed plugins one by one, so that a broken one cannot stop the others.
+
+        The files of any enclosing `plugin_files` block are added to them.
+        """
         registry = cls()
         for point in entry_points(group="reidkit") if points is None else points:
             plugin = f"{point.name} ({point.dist.name} {point.dist.version})" if point.dist else point.name
@@ -48,6 +58,8 @@ class Registry:
                 registry.install(point.load(), plugin)
             except (Exception, SystemExit) as error:
                 registry.failures[plugin] = f"{type(error).__name__}: {error}"
+        for path, module in _files.get():
+            registry.install(module, path.name)
         return registry
 
     def install(self, module: object, plugin: str) -> None:
@@ -84,8 +96,9 @@ class Registry:
             raise UsageError(f"The {kind} '{name}' is registered by both {plugins}. Uninstall or rename one.")
         if not found:
             broken = "".join(f"\nThe plugin {plugin} failed to load: {why}" for plugin, why in self.failures.items())
+            cure = " If a file of yours registers it, add --plugin FILE.py (in Python, plugins=[...])."
             known = {component.name for component in self.components(kind)}
-            raise UsageError(f"There is no {kind} named '{name}'. {suggest(name, known)}{broken}")
+            raise UsageError(f"There is no {kind} named '{name}'. {suggest(name, known)}{cure}{broken}")
         return found[0]
 
     def outside_code(self, factories: Collection[Factory]) -> dict[str, str]:
@@ -102,6 +115,43 @@ class Registry:
             if component.factory is type(instance):
                 return component.name
         raise UsageError(f"{type(instance).__name__} is used as a default {kind}, but no plugin registers it.")
+
+
+@contextmanager
+def plugin_files(files: PluginFiles) -> Iterator[None]:
+    """Run these Python files, and let everything inside the block use the components that they register."""
+    loaded = dict(_files.get())
+    for path in map(Path, [files] if isinstance(files, str | Path) else files):
+        if (path := path.expanduser().resolve()) not in loaded:
+            loaded[path] = _run_file(path)
+    token = _files.set(tuple(loaded.items()))
+    try:
+        yield
+    finally:
+        _files.reset(token)
+
+
+def _run_file(path: Path) -> ModuleType:
+    if path.suffix != ".py" or not path.is_file():
+        raise UsageError(f"A plugin is a Python file, and {path} is not one.")
+    # The name cannot shadow an installed module, and dataclasses and type hints look the module up by it.
+    module = ModuleType(f"plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    with _blaming(path):
+        # Cached bytecode would miss an edit of the same length within the same second.
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        Registry().install(module, path.name)
+    return module
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise UsageError(f"The plugin {path} failed to load{where}: {type(error).__name__}: {error}") from error
 
 
 def _source(factory: Factory) -> list[str]:

@@ -14,6 +14,7 @@ from contextlib import ExitStack, redirect_stdout
 from reidkit.cli import commands
 from reidkit.cli.parser import parse
 from reidkit.errors import UsageError
+from reidkit.registry import plugin_files
 from reidkit.utils.progress import console, is_main_process
 
 
@@ -27,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _take_over_process(stack)
         try:
             _import_torch()
-            args.command(args)
+            with plugin_files(args.plugin):
+                args.command(args)
         except BrokenPipeError:
             # The reader, such as `head`, has what it wanted. Python would complain again as it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

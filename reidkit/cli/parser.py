@@ -131,7 +131,9 @@ def _add_plugins(group: Any) -> None:
 
 def _command(group: Any, name: str, command: Callable[[argparse.Namespace], None], purpose: str) -> Parser:
     parser = group.add_parser(name, help=purpose, description=purpose)
-    parser.set_defaults(command=command)
+    parser.set_defaults(command=command, plugin=[])
+    if command not in (commands.toy, commands.cache, commands.new_plugin):
+        parser.add_argument("--plugin", action="append", metavar="FILE.py", help="a file that registers components")
     return parser
 
 
