@@ -11,6 +11,7 @@ from reidkit.data.datasets.visible import MSMT17, DukeMTMC, Market1501
 from reidkit.data.folder import Folder
 from reidkit.data.toy import Toy
 from reidkit.evaluation.protocols import FolderEvaluator, LlcmEvaluator, MarketEvaluator, RegdbEvaluator, SysuEvaluator
+from reidkit.models.converters.backbones import FastReIDResNet, TorchreidFC512
 from reidkit.models.timm_backbone import TimmBackbone
 from reidkit.registry import Registry
 
@@ -37,13 +38,15 @@ COMPONENTS: dict[str, dict[str, Any]] = {
         "resnet34": models.resnet34,
         "resnet50": models.resnet50,
         "resnet101": models.resnet101,
+        "fastreid_resnet": FastReIDResNet,
+        "torchreid_fc512": TorchreidFC512,
         "timm": TimmBackbone,
     },
     "labeler": {"dbscan": labeling.Dbscan, "file": labeling.FileLabeler, "truth": labeling.TrueLabeler},
     "assigner": {"none": assigners.NoAssigner, "truth": assigners.TrueAssigner},
     "method": {"none": crossmodal.NoMethod},
     "loss": {"cross_entropy": losses.CrossEntropy, "triplet": losses.Triplet},
-    "sampler": {"cross_camera": samplers.CrossCameraSampler},
+    "sampler": {"cross_camera": samplers.CrossCameraSampler, "paired": samplers.PairedSampler},
     "augmentation": {
         "erase": augmentation.Erase,
         "flip": augmentation.Flip,

@@ -146,6 +146,22 @@ def export(args: Namespace) -> None:
     print(f"Wrote {args.output}. Its unit vectors in onnxruntime are within {distance:.1e} of torch's.")
 
 
+def convert(args: Namespace) -> None:
+    from reidkit.models.converters import Settings
+    from reidkit.runs import converting
+
+    given = Settings(args.size and tuple(args.size), args.last_stride, args.pooling, args.mirror)
+    result = converting.convert(args.checkpoint, args.output, given)
+    used, (height, width) = result.settings, result.preprocessing.size
+    print(
+        f"Wrote {args.output}, a {result.backbone['name']} from the code of {result.project.name}.",
+        "A checkpoint does not record these settings. If its training changed one, convert it again with that option:",
+        f"  --size {height} {width} --last-stride {used.last_stride} --pooling {used.pooling} "
+        f"--{'' if used.mirror else 'no-'}mirror",
+        sep="\n",
+    )
+
+
 def reproduce(args: Namespace) -> None:
     from reidkit import runs
     from reidkit.reports.tables import comparison_table

@@ -61,8 +61,8 @@ def _add_training(group: Any) -> None:
     train.add_argument("--resume", action="store_true", help="continue the run from its last finished epoch")
     _overrides(train)
 
-    evaluate = _command(group, "evaluate", commands.evaluate, "score a finished run again")
-    evaluate.add_argument("folder", metavar="RUN")
+    evaluate = _command(group, "evaluate", commands.evaluate, "score a finished run again, or a model file")
+    evaluate.add_argument("folder", metavar="RUN", help="a run folder, or a model file with data.name and data.root")
     evaluate.add_argument("--json", action="store_true", help="print JSON in place of the table")
     _overrides(evaluate, SCORING_KEYS)
 
@@ -114,6 +114,14 @@ def _add_papers(group: Any) -> None:
     table.add_argument("--format", choices=("text", "markdown", "latex"), default="text")
     _overrides(table, "config overrides for every row")
 
+    convert = _command(group, "convert", commands.convert, "turn a checkpoint of other ReID code into a model file")
+    convert.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="of torchreid, FastReID, AGW and others")
+    convert.add_argument("--output", type=Path, metavar="FILE.safetensors", required=True)
+    convert.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="of its test images")
+    convert.add_argument("--last-stride", type=int, choices=(1, 2), help="of the ResNet's last stage")
+    convert.add_argument("--pooling", choices=("average", "max", "gem", "learned_gem"))
+    convert.add_argument("--mirror", action=argparse.BooleanOptionalAction, help="average each image with its flip")
+
     figures = _command(group, "figures", commands.figures, "draw the papers' figures from runs, or from a table")
     figures.add_argument("folders", nargs="+", type=Path, metavar="RUN", help="later runs are overlaid on the curves")
     figures.add_argument("--output", type=Path, metavar="DIR", help="default: RUN/figures")
@@ -132,7 +140,7 @@ def _add_plugins(group: Any) -> None:
 def _command(group: Any, name: str, command: Callable[[argparse.Namespace], None], purpose: str) -> Parser:
     parser = group.add_parser(name, help=purpose, description=purpose)
     parser.set_defaults(command=command, plugin=[])
-    if command not in (commands.toy, commands.cache, commands.new_plugin):
+    if command not in (commands.toy, commands.cache, commands.convert, commands.new_plugin):
         parser.add_argument("--plugin", action="append", metavar="FILE.py", help="a file that registers components")
     return parser
 

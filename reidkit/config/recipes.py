@@ -33,9 +33,9 @@ def load_experiment(config: str | Path, overrides: Overrides, registry: Registry
     return replace(experiment, read_data=read_data) if read_data.cache_info().currsize else experiment
 
 
-def load_scoring(stored_config: Path, overrides: Overrides, registry: Registry) -> Scoring:
+def load_scoring(stored_config: Path | None, overrides: Overrides, registry: Registry) -> Scoring:
     """A run's data and protocol, on whatever device is here now."""
-    stored, changes = read_layers(stored_config), read_overrides(overrides)
+    stored, changes = read_layers(stored_config) if stored_config else [], read_overrides(overrides)
     for key in changes.value:
         if key not in CHANGEABLE:
             raise UsageError(f"'{key}' cannot be set for a finished run. {suggest(key, CHANGEABLE)}")

@@ -42,7 +42,8 @@ def results_table(results: Mapping[str, Any]) -> str:
         for entry in results["results"]
         if entry["skipped_queries"]
     ]
-    caption = f"Percent, from the last epoch. Data {results['data']['name']}, {', '.join(facts)}."
+    origin = f", from the {results['checkpoint']}" if "checkpoint" in results else ""
+    caption = f"Percent{origin}. Data {results['data']['name']}, {', '.join(facts)}."
     return f"{table}\n\n{caption}{''.join(skipped)}"
 
 
