@@ -4,16 +4,15 @@ import reidkit
 from reidkit import UsageError
 from reidkit.cli import main
 from reidkit.registry import Registry
-from support import QUICK, results
+from support import QUICK, combination, results
 
 MINE = """from __future__ import annotations
 from dataclasses import dataclass
 import reidkit
-from reidkit.models import Backbone
+from support import TinyBackbone
 
-def tiny() -> Backbone:
-    from reidkit.registry import Registry
-    return Registry.discover().get("backbone", "resnet18").factory()
+class Mine(TinyBackbone):
+    pass
 
 @dataclass
 class Pairs:
@@ -24,7 +23,7 @@ class Pairs:
 
 @reidkit.hookimpl
 def reidkit_register(registry):
-    registry.add("backbone", "mine", tiny)
+    registry.add("backbone", "mine", Mine)
     registry.add("labeler", "pairs", Pairs)
 """
 
@@ -48,7 +47,7 @@ def test_a_file_serves_only_the_command_that_names_it(mine, capsys):
         ("x = 1\nimport no_such_library", "at line 2: ModuleNotFoundError"),
         ("def f(:", "SyntaxError.*line 1"),
         ("x = 1", "no function reidkit_register"),
-        (MINE.replace('"labeler"', '"labeller"'), "at line 20.*Did you mean 'labeler'"),
+        (MINE.replace('"labeler"', '"labeller"'), "at line 19.*Did you mean 'labeler'"),
         (None, "is not one"),
     ],
 )
@@ -61,9 +60,9 @@ def test_a_broken_file_is_named_with_its_fault(tmp_path, source, cause):
 
 def test_a_table_runs_from_a_file_and_notices_when_it_changes(mine, tmp_path, toy_root, capsys):
     table, run = tmp_path / "table.yaml", tmp_path / "out" / "one" / "seed-0"
-    table.write_text("{title: T, config: projects/adca/toy.yaml, modes: [all-search], rows: [{name: one}]}")
+    table.write_text("{title: T, config: projects/adca/sysu.yaml, modes: [all], rows: [{name: one}]}")
     command = ["reproduce", str(table), "--output", str(tmp_path / "out"), "--plugin", str(mine), *QUICK]
-    command += [f"data.root={toy_root}", "model.backbone=mine", "labeler.name=truth", "train.epochs=1"]
+    command += [f"data.root={toy_root}", "model.backbone=mine", *combination("truth", "adca")]
     assert main(command) == 0
     assert results(run)["plugins"]["backbone"] == "random.py"
     assert reidkit.load(run, plugins=[mine]).backbone["name"] == "mine"

@@ -104,3 +104,18 @@ def test_a_finished_run_is_not_reported_for_a_plugin_that_has_changed(reproduce,
     (package / "rule.py").write_text("def choose(scores):\n    return scores.argmin(1)\n")
     with pytest.raises(UsageError, match="The code of the assigner 'best' has changed"):
         reproduce(*words, **one)
+
+
+def test_a_grid_is_one_row_for_each_combination(tmp_path):
+    head, path = "title: T\nconfig: c.yaml\nmodes: [all]\nrows:\n  - ", tmp_path / "table.yaml"
+    path.write_text(
+        head + "{name: A, overrides: [x=1], grid: {data.size: [[64, 32]], labeler.name: [a, b], m.lr: [1e-4, 2]}}"
+    )
+    rows = read_table(path).rows
+    assert [row.name for row in rows] == [f"A, size [64,32], labeler {a}, lr {b}" for a in "ab" for b in ("1e-4", 2)]
+    assert rows[2].overrides == ["x=1", "data.size=[64,32]", "labeler.name=b", "m.lr=1e-4"]
+    assert rows[2].sweep == ("A, size [64,32], labeler b, lr", 1e-4)
+    for row in ("{grid: {m.lr: []}}", "{grid: {m.lr: [1]}, published: {all: [1, 2]}}", "{grid: {m.lr: [1, 1]}}", "{}"):
+        path.write_text(head + row)
+        with pytest.raises(UsageError, match="not a valid table"):
+            read_table(path)

@@ -2,11 +2,12 @@
 
 import json
 import logging
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 from yacs.config import CfgNode
@@ -25,16 +26,42 @@ from reidkit.utils.files import read_text, write_json
 logger = logging.getLogger(__name__)
 
 SUMMARY_FILE = "table.json"
+MAX_GRID = 1000
 
 
 class Row(pydantic.BaseModel, extra="forbid"):
-    name: str
+    name: str = ""
     config: str | None = None
     overrides: list[str] = []
     published: dict[str, list[float | None]] = {}
     """For each mode, one percentage for each of the table's metrics."""
     sweep: tuple[str, float] | None = None
     """The curve that the row belongs to, and its place along it."""
+    grid: dict[str, Annotated[list[str | list[str] | None], pydantic.Field(min_length=1)]] = {}
+    """Config keys and their values. The row stands for one row for each combination."""
+
+    @pydantic.model_validator(mode="after")
+    def _is_consistent(self) -> "Row":
+        if not (self.name or self.grid):
+            raise ValueError("a row needs a name or a grid")
+        if self.grid and (self.published or self.sweep):
+            raise ValueError("a grid stands for several rows, so it takes neither published nor sweep")
+        if math.prod(map(len, self.grid.values())) > MAX_GRID:
+            raise ValueError(f"a grid may have at most {MAX_GRID:,} combinations")
+        return self
+
+    def expanded(self) -> Iterator["Row"]:
+        """The rows of the grid, named as in `alpha 0.1`. If the last key's values are numbers, they form a sweep."""
+        if not self.grid:
+            yield self
+            return
+        keys = [key.removesuffix(".name").rpartition(".")[2] for key in self.grid]
+        for values in product(*(map(_as_word, each) for each in self.grid.values())):
+            words = [f"{key}={value}" for key, value in zip(self.grid, values, strict=True)]
+            labels = [f"{key} {value}" for key, value in zip(keys, values, strict=True)]
+            curve = ", ".join(filter(None, [self.name, *labels[:-1], keys[-1]]))
+            sweep = (curve, float(values[-1])) if re.fullmatch(r"-?\d*\.?\d+(e[-+]?\d+)?", values[-1]) else None
+            yield Row(name=f"{curve} {values[-1]}", config=self.config, overrides=self.overrides + words, sweep=sweep)
 
 
 class Table(pydantic.BaseModel, extra="forbid"):
@@ -49,6 +76,7 @@ class Table(pydantic.BaseModel, extra="forbid"):
 
     @pydantic.model_validator(mode="after")
     def _is_consistent(self) -> "Table":
+        self.rows = [each for row in self.rows for each in row.expanded()]
         if len({_slug(row.name) for row in self.rows}) < len(self.rows):
             raise ValueError("the rows' names must differ in their letters or digits")
         for row in self.rows:
@@ -173,6 +201,10 @@ def _summarise(folder: RunFolder, modes: Sequence[str]) -> dict[str, Any]:
         raise UsageError(f"{folder.path} has no result for the table's mode '{mode}'. {suggest(mode, scores)}")
     kept = {key: results[key] for key in ("labels", "training_seconds")}
     return {"run": str(folder.path), "scores": {mode: scores[mode] for mode in modes}, **kept}
+
+
+def _as_word(value: str | list[str] | None) -> str:
+    return f"[{','.join(value)}]" if isinstance(value, list) else "null" if value is None else value
 
 
 def _slug(name: str) -> str:
