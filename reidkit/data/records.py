@@ -33,6 +33,11 @@ def lacking(what: str, expected: Iterable[Any], found: Iterable[Any]) -> list[st
     return [f"It has no {what} {', '.join(map(str, missing[:20]))}{more}."] if missing else []
 
 
+def digest_of(rows: Iterable[object]) -> str:
+    """Sixteen hexadecimal digits that stand for a listing of plain values."""
+    return hashlib.sha256("".join(map(repr, rows)).encode()).hexdigest()[:16]
+
+
 class Record(NamedTuple):
     path: str
     """Relative to the root, with forward slashes."""
@@ -105,9 +110,8 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A digest of the records and their files' sizes, which survives copying the folder."""
-        digest = hashlib.sha256()
-        for record in [*self.train, *self.test]:
-            # Stored runs hold this digest, so a field that `Record` gains must stay out of it.
-            fields = (record.path, record.identity, record.camera, record.modality)
-            digest.update(repr((*fields, (self.root / record.path).stat().st_size)).encode())
-        return digest.hexdigest()[:16]
+        # Stored checkpoints hold this digest, so a field that `Record` gains must stay out of it.
+        return digest_of(
+            (each.path, each.identity, each.camera, each.modality, (self.root / each.path).stat().st_size)
+            for each in (*self.train, *self.test)
+        )

@@ -37,18 +37,11 @@ def label_quality(true_ids: Integers, labels: Integers) -> LabelQuality:
 
 def label_agreement(first: Integers, second: Integers) -> float:
     """The adjusted Rand index: 1 if they group alike, near 0 by chance. Negative labels stand alone."""
+    from sklearn.metrics import adjusted_rand_score  # It takes a second to load, and only training needs it.
+
     one = outliers_as_singletons(renumber(integers(first, "first").cpu()))
     other = outliers_as_singletons(renumber(integers(second, "second", len(one)).cpu()))
-    both, in_one, in_other, total = map(_pairs, (one * len(one) + other, one, other, torch.zeros_like(one)))
-    if both == in_one == in_other:
-        return 1.0
-    chance = in_one * in_other / total
-    return (both - chance) / ((in_one + in_other) / 2 - chance)
-
-
-def _pairs(labels: Tensor) -> int:
-    sizes = labels.unique(return_counts=True)[1]
-    return int((sizes * (sizes - 1)).sum()) // 2
+    return float(adjusted_rand_score(one.numpy(), other.numpy()))
 
 
 def _purity(groups: Tensor, values: Tensor) -> float:

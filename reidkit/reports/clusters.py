@@ -11,8 +11,6 @@ from reidkit.data import Dataset, Modality, Record
 from reidkit.reports.rendering import write_page
 from reidkit.samplers import members_by_label
 
-MEMBERS = 18
-
 
 class Strip(NamedTuple):
     label: int
@@ -27,19 +25,21 @@ class Sheet(NamedTuple):
     left_out: Strip
 
 
-def contact_sheets(dataset: Dataset, labels: Mapping[Modality, Tensor], *, largest: int, others: int) -> list[Sheet]:
+def contact_sheets(
+    dataset: Dataset, labels: Mapping[Modality, Tensor], *, largest: int, others: int, members: int = 18
+) -> list[Sheet]:
     """The largest clusters, in which people merge first, and then a random sample of the others."""
     rng, sheets = random.Random(0), []
 
     def strip(label: int, rows: list[int], records: list[Record]) -> Strip:
-        return Strip(label, len(rows), [records[row] for row in sorted(rng.sample(rows, min(MEMBERS, len(rows))))])
+        return Strip(label, len(rows), [records[row] for row in sorted(rng.sample(rows, min(members, len(rows))))])
 
     for modality, values in labels.items():
         records = dataset.training(modality)
         clusters = sorted(members_by_label(values).items(), key=lambda cluster: -len(cluster[1]))
         rest = range(largest, len(clusters))
         chosen = clusters[:largest] + [clusters[each] for each in sorted(rng.sample(rest, min(others, len(rest))))]
-        strips = [strip(label, members.tolist(), records) for label, members in chosen]
+        strips = [strip(label, rows.tolist(), records) for label, rows in chosen]
         sheets.append(Sheet(modality, len(clusters), strips, strip(-1, (values < 0).nonzero()[:, 0].tolist(), records)))
     return sheets
 

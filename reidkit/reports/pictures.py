@@ -1,17 +1,18 @@
 """Figures that need a finished run's images."""
 
 import random
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from torch import Tensor
 
-from reidkit.data import MODALITIES, Dataset, Preprocessing, Record
+from reidkit.data import MODALITIES, Dataset, Modality, Preprocessing
 from reidkit.data.decoding import decode
 from reidkit.inference import Model
+from reidkit.reports.clusters import contact_sheets
 
 Item = TypeVar("Item")
 
@@ -51,23 +52,21 @@ def tsne(model: Model, dataset: Dataset) -> Figure:
     return figure
 
 
-def sample_clusters(dataset: Dataset, labels: Mapping[str, int]) -> Figure:
+def sample_clusters(dataset: Dataset, labels: Mapping[Modality, Tensor]) -> Figure:
     """Randomly chosen clusters, one to a row, with the modalities side by side."""
-    rng, modalities = random.Random(0), [modality for modality in MODALITIES if dataset.training(modality)]
-    height, width = THUMBNAIL.size
-    figure = Figure(figsize=(6 * len(modalities), 8))
-    for axes, modality in zip(figure.subplots(1, len(modalities), squeeze=False).flat, modalities, strict=True):
-        clusters: dict[int, list[Record]] = defaultdict(list)
-        for record in dataset.training(modality):
-            clusters[labels.get(record.path, -1)].append(record)
-        shown = sorted(_sample(rng, sorted(clusters.keys() - {-1}), CLUSTERS))
-        sheet = np.full((CLUSTERS, height, MEMBERS, width, 3), 255, dtype=np.uint8)
-        for row, label in enumerate(shown):
-            for column, record in enumerate(_sample(rng, clusters[label], MEMBERS)):
-                sheet[row, :, column] = decode(dataset.root / record.path, THUMBNAIL)
-        axes.imshow(sheet.reshape(CLUSTERS * height, MEMBERS * width, 3))
-        axes.set(title=f"{modality} clusters", xticks=[])
-        axes.set_yticks((np.arange(len(shown)) + 0.5) * height, map(str, shown))
+    sheets, (height, width) = (
+        contact_sheets(dataset, labels, largest=0, others=CLUSTERS, members=MEMBERS),
+        THUMBNAIL.size,
+    )
+    figure = Figure(figsize=(6 * len(sheets), 8))
+    for axes, sheet in zip(figure.subplots(1, len(sheets), squeeze=False).flat, sheets, strict=True):
+        pixels = np.full((CLUSTERS, height, MEMBERS, width, 3), 255, dtype=np.uint8)
+        for row, strip in enumerate(sheet.strips):
+            for column, record in enumerate(strip.shown):
+                pixels[row, :, column] = decode(dataset.root / record.path, THUMBNAIL)
+        axes.imshow(pixels.reshape(CLUSTERS * height, MEMBERS * width, 3))
+        axes.set(title=f"{sheet.modality} clusters", xticks=[])
+        axes.set_yticks((np.arange(len(sheet.strips)) + 0.5) * height, [str(strip.label) for strip in sheet.strips])
     return figure
 
 

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from reidkit.config import load_scoring
 from reidkit.errors import UsageError
 from reidkit.inference import Model
-from reidkit.labeling.label_files import read_labels
 from reidkit.registry import Registry
 from reidkit.reports import curves, pictures, sweeps
 from reidkit.runs.folder import RunFolder
+from reidkit.runs.reporting import stored_labels
 from reidkit.runs.reproducing import SUMMARY_FILE
 from reidkit.utils import formats
 from reidkit.utils.files import read_json, replacing
@@ -49,5 +49,5 @@ def _pictures(run: RunFolder, registry: Registry) -> dict[str, Figure]:
     scoring = load_scoring(run.config, (), registry)
     dataset = scoring.read_data()
     model = Model.open(run.path, scoring.runtime, registry)
-    clusters = pictures.sample_clusters(dataset, read_labels(run.labels))
+    clusters = pictures.sample_clusters(dataset, stored_labels(run, dataset))
     return {**({"tsne": pictures.tsne(model, dataset)} if dataset.test else {}), "clusters": clusters}

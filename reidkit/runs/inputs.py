@@ -14,6 +14,7 @@ import torch
 from reidkit.config.layers import flatten
 from reidkit.data import UNKNOWN, Dataset, Record
 from reidkit.data.formats import read_image
+from reidkit.data.records import digest_of
 from reidkit.errors import UsageError
 from reidkit.utils.files import file_digest, read_description
 
@@ -60,7 +61,7 @@ class Inputs:
         return cls(listing, heapq.nsmallest(REMEMBERED, set().union(*seen.values())), training_people(dataset), code)
 
     def digest(self) -> str:
-        return hashlib.sha256(repr(self.listing).encode()).hexdigest()[:16]
+        return digest_of([self.listing])
 
     def changes_from(self, earlier: Mapping[str, str]) -> str:
         kinds = {

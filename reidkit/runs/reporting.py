@@ -43,7 +43,7 @@ def report(
     scoring = load_scoring(folder.config, overrides, registry)
     try:
         model, dataset = Model.open(folder.path, scoring.runtime, registry), scoring.read_data()
-        write_report(folder, page, examples_of(scoring, model, dataset, _stored_labels(folder, dataset)))
+        write_report(folder, page, examples_of(scoring, model, dataset, stored_labels(folder, dataset)))
     except UsageError as error:
         raise UsageError(f"{error} For a report without the images, add --no-pictures.") from None
     return page
@@ -64,13 +64,14 @@ def write_report(folder: RunFolder, page: Path, examples: dict[str, Any] | None 
     write_page(page, "report.html", title=folder.path.resolve().name, **tables, **context)
 
 
-def _stored_labels(folder: RunFolder, dataset: Dataset) -> dict[Modality, Tensor]:
+def stored_labels(folder: RunFolder, dataset: Dataset) -> dict[Modality, Tensor]:
     by_path = read_labels(folder.labels)
     labels = {
         modality: torch.tensor(
             [by_path.get(record.path, -1) for record in dataset.training(modality)], dtype=torch.long
         )
         for modality in MODALITIES
+        if dataset.training(modality)
     }
     if not any((values >= 0).any() for values in labels.values()) and max(by_path.values()) >= 0:
         raise UsageError(f"{dataset.root} does not hold the images that {folder.path} trained on.")
