@@ -1,67 +1,40 @@
-"""What links the modalities: assigners, and the procedures of the cross-modality stage."""
+"""The two entries of the kind `method` that are not a single `Method`: a sequence of stages, and no stage at all."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from torch import Tensor
-
-from reidkit.assigners import Assigner
 from reidkit.data import Modality
-from reidkit.labeling import FixedLabels, Labeler
-from reidkit.methods.cluster_contrast import SelfTraining
-from reidkit.models import Encoder
+from reidkit.methods import Handover, Needs
 from reidkit.training import Method, Procedure, Stage
 
-
-@dataclass(frozen=True)
-class Handover:
-    """What the labeling stage leaves to the cross-modality stage."""
-
-    labels: Mapping[Modality, Tensor]
-    encoder: Encoder | None = None
-    """The labeler's network, if it trained one."""
-    labeler: Labeler | None = None
-    """The labeler itself, if it is a plain one that could label again."""
-    assigner: Assigner | None = None
-    """None under the assigners `none` and `truth`."""
-    true_classes: Tensor | None = None
-    """Under the assigner `truth` only: the visible class of each infrared image."""
-
-    def continued(self, encoder: Encoder) -> Encoder:
-        """The encoder, with the labeler's weights."""
-        if self.encoder is not None:
-            encoder.inherit(self.encoder.target_state())
-        return encoder
-
-    def relabeler(self) -> Labeler:
-        """The labeler if it can label again, else its last labels. True links hold only for those."""
-        return self.labeler if self.labeler is not None and self.true_classes is None else FixedLabels(self.labels)
-
-
-class Recipe:
-    """What a method asks of the stages before it."""
-
-    modalities: ClassVar[tuple[Modality, ...]] = ("visible",)
-    """Those that the labeler labels."""
-    assigner: ClassVar[str] = "none"
-    """The name of the default one. A method with `none` takes no other."""
-    augmented_scores: ClassVar[bool] = False
-    """Whether it can serve an assigner that needs them."""
-    uses_labeler_weights: ClassVar[bool] = False
-    self_training: ClassVar[SelfTraining] = SelfTraining()
-    """How a plain labeler is trained by default."""
-
-
-class NoMethod(Recipe):
-    """No cross-modality stage: the labeler's network is the model, as in ordinary visible-only ReID."""
-
-    uses_labeler_weights = True
+__all__ = ["CrossModal", "Handover", "NoMethod"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossModal(Procedure, Recipe):
-    """The procedure of a cross-modality stage."""
+class CrossModal(Procedure):
+    """Options that run their own training, for a method that fits several networks in turn."""
+
+    assigner: ClassVar[str] = "none"
+    """The name of the default assigner. This and the next two are short for fields of `needs`."""
+    augmented_scores: ClassVar[bool] = False
+    uses_labeler_weights: ClassVar[bool] = False
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            assigner=self.assigner,
+            augmented_scores=self.augmented_scores,
+            labeler_weights=self.uses_labeler_weights,
+            self_training=getattr(self, "self_training", Needs.self_training),
+        )
 
     def train(self, stage: Stage, handover: Handover) -> Method:
+        """Pass one or more methods to `stage.fit`, and return the one whose encoder is the run's model."""
         raise NotImplementedError
+
+
+class NoMethod:
+    """No cross-modality stage: the labeler's network is the model, as in ordinary visible-only ReID."""
+
+    modalities: tuple[Modality, ...] = ("visible",)
+    needs = Needs(infrared=False, labeler_weights=True)

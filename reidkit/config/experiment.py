@@ -1,25 +1,31 @@
 """The builder: a whole run's sections, resolved against the registry."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from yacs.config import CfgNode
 
 from reidkit.assigners import Assigner, NoAssigner, TrueAssigner, needs_augmented_scores
-from reidkit.config.layers import Layer
-from reidkit.config.schema import DEFAULTS, Schema, check_keys, mappings, only, options_of, section
+from reidkit.config.layers import Layer, flatten
+from reidkit.config.schema import DEFAULTS, Schema, check_keys, mappings, only, options_class, options_of, section
 from reidkit.config.sections import ArchitectureKeys, DataKeys, EvaluationKeys, Length, RunKeys, TrainKeys, WeightKeys
 from reidkit.crossmodal import CrossModal, NoMethod
 from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.errors import UsageError
 from reidkit.evaluation import Evaluator
 from reidkit.labeling import Labeler, LabelReader
+from reidkit.losses import Loss
+from reidkit.methods import Handover, Needs
+from reidkit.methods.contract import with_terms
 from reidkit.models import Architecture, Backbone, Encoder
 from reidkit.models.weights import Weights, starting_encoder
+from reidkit.options import Weight
 from reidkit.registry import Factory, Registry
-from reidkit.training import Procedure, TrainedLabeler
+from reidkit.training import Method, Procedure, Stage, Term, TrainedLabeler
+from reidkit.training.terms import check_changes
 from reidkit.utils.device import Runtime
 
 SECTIONS = ("data", "source", "model", "labeler", "assigner", "method", "train", "evaluation")
@@ -41,26 +47,42 @@ class Experiment(Scoring):
     backbone: Callable[[], Backbone]
     backbone_description: dict[str, Any]
     weights: Weights
-    labeler: TrainedLabeler | LabelReader | Labeler
-    labeler_procedure: Procedure
-    """The labeler itself if it has its own training, else the self-training around it."""
+    labeler: TrainedLabeler | LabelReader | Labeler | None
+    labeler_procedure: Procedure | None
+    """The labeler itself if it has its own training, else the self-training around it. None with no labeler."""
     assigner: Assigner | TrueAssigner | NoAssigner
-    method: CrossModal | NoMethod
+    method: Procedure | NoMethod
+    """The method's options."""
+    method_factory: Factory
+    needs: Needs
+    losses: Mapping[str, Term]
+    """What method.losses changes."""
     read_source: Callable[[], Dataset] | None
     layers: Sequence[Layer]
     """What it was configured from."""
     factories: Sequence[Factory]
     """Of its components, nested ones included."""
+    dropped: Sequence[str]
+    """The keys that a change of name left without effect."""
 
     @property
     def last_procedure(self) -> Procedure:
         """The one whose network is the run's model."""
-        return self.method if isinstance(self.method, CrossModal) else self.labeler_procedure
+        last = self.labeler_procedure if isinstance(self.method, NoMethod) else self.method
+        assert last is not None
+        return last
 
     @property
     def modalities(self) -> Sequence[Modality]:
-        """Those that some stage trains on."""
-        return MODALITIES if isinstance(self.method, CrossModal) else self.method.modalities
+        """Those that the run cannot do without."""
+        return MODALITIES if self.needs.infrared else ("visible",)
+
+    def train_method(self, stage: Stage, handover: Handover) -> Method:
+        stage = with_terms(stage, self.losses, sum(len(stage.images(each)) for each in handover.modalities))
+        if isinstance(self.method, CrossModal):
+            return self.method.train(stage, handover)
+        method = self.method_factory(self.method, stage, handover)
+        return stage.fit(method, default_steps=method.default_steps)
 
     def encoder(self, architecture: Architecture, weights: Weights | None = None) -> Encoder:
         """A new one on the device, by default with the run's starting weights."""
@@ -76,12 +98,17 @@ def configure(layers: Sequence[Layer], registry: Registry, *, carry_over: bool =
     builder = _Builder(layers, registry)
     scoring = builder.scoring()
     model = builder.model()
-    method = builder.method()
-    labeler = builder.labeler(method, carry_over)
-    assigner = builder.assigner(method)
+    # A loss or a labeler may draw its first parameters as it is built.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(builder.tree["seed"] % 2**63)
+        method, factory, needs = builder.method()
+        losses = builder.losses(method)
+        labeler = builder.labeler(needs, carry_over)
+        assigner = builder.assigner(needs)
     read_source = builder.source(labeler[0])
-    origin = layers, builder.schema.used
-    return Experiment(builder.config(), *scoring, *model, *labeler, assigner, method, read_source, *origin)
+    origin = layers, builder.schema.used, builder.dropped()
+    stages = *labeler, assigner, method, factory, needs, losses
+    return Experiment(builder.config(), *scoring, *model, *stages, read_source, *origin)
 
 
 def configure_scoring(layers: Sequence[Layer], registry: Registry) -> Scoring:
@@ -122,28 +149,67 @@ class _Builder:
         self.tree["model"] = {"backbone": component.name, **weights_tree, **tree, **shared}
         return partial(component.factory, **arguments), {"name": component.name, "options": tree}, weights.weights
 
-    def method(self) -> CrossModal | NoMethod:
+    def method(self) -> tuple[Procedure | NoMethod, Factory, Needs]:
         component, kept = self.schema.choose("method", section(self.layers, "method"), "method")
         self.switch_rank = kept[0].rank if len(kept) < len(self._section("method", "name")) else 0
-        layers = kept if component.factory is NoMethod else self._with_shared(kept)
-        tree, method = self.schema.instance(component.factory, layers, "method", ["name"])
+        factory, options = component.factory, options_class(component.factory)
+        self.schema.used.append(factory)
+        layers, others = (kept, ["name"]) if factory is NoMethod else (self._with_shared(kept), ["name", "losses"])
+        tree, method = self.schema.instance(options, layers, "method", others)
         self.tree["method"] = {"name": component.name, **tree}
         self.tree["train"], _ = self.schema.instance(TrainKeys, self._section("train"), "train")
         if not isinstance(method, NoMethod):
-            _expect(method, "method", CrossModal)
+            if not isinstance(method, CrossModal if options is factory else Procedure):
+                raise UsageError(
+                    f"method.name={component.name} cannot be used. It must be a subclass of Method whose Options "
+                    "extend Procedure, or a subclass of CrossModal."
+                )
             self.tree["train"] |= _length(self.tree["train"], method)
-        return method
+        return method, factory, getattr(method if options is factory else factory, "needs", Needs())
 
-    def labeler(self, method: CrossModal | NoMethod, carry_over: bool) -> tuple[Any, Procedure]:
+    def losses(self, method: Procedure | NoMethod) -> dict[str, Term]:
+        _, kept = self.schema.choose("method", section(self.layers, "method"), "method")
+        layers = mappings(section(kept, "losses"), "method.losses")
+        own, changes = method.loss_terms() if isinstance(method, Procedure) else {}, {}
+        for name in dict.fromkeys(name for layer in layers for name in layer.value):
+            key, given = f"method.losses.{name}", section(layers, name)
+            unset = max((layer.rank for layer in given if layer.value is None), default=0)
+            self.schema.read[key] = unset
+            if not (given := mappings([layer for layer in given if layer.rank > unset], key, "name")):
+                continue
+            tree, loss, weight = {}, None, None
+            if any(layer.value.keys() - {"weight"} for layer in given):
+                if (default := getattr(own.get(name), "loss", None)) is not None and not section(given, "name"):
+                    given.insert(0, Layer(self.schema.describe(Loss, default), DEFAULTS))
+                component, options = self.schema.choose("loss", given, key)
+                tree, loss = self.schema.instance(component.factory, options, key, ["name", "weight"])
+                tree = {"name": component.name, **tree}
+                _expect(loss, key, (), or_callable=True)
+            if weights := section(given, "weight"):
+                tree["weight"], weight = self.schema.value(Weight, weights, f"{key}.weight")
+            if tree:
+                self.tree["method"].setdefault("losses", {})[name], changes[name] = tree, Term(loss, weight)
+        if own:
+            check_changes(changes, own)
+        return changes
+
+    def labeler(self, needs: Needs, carry_over: bool) -> tuple[Any, Procedure | None]:
         layers = self._section("labeler", "name")
-        component, kept = self.schema.choose("labeler", layers, "labeler")
+        if needs.labeler:
+            layers = [layer for layer in layers if layer.rank >= self.switch_rank]
+        if needs.labeler == "none":
+            if any(layer.value not in ({}, {"name": "none"}) for layer in layers):
+                raise UsageError(f"method.name={self.tree['method']['name']} takes no labeler. Remove labeler.*.")
+            self.tree["labeler"], self.schema.read["labeler.name"] = {"name": "none"}, len(self.layers)
+            return None, None
+        component, kept = self.schema.choose("labeler", layers, "labeler", fallback=needs.labeler)
         length, _ = self._keys(Length, layers, "labeler")
         factory, others = component.factory, ["name", *length]
         if _trains_itself(factory):
             tree, labeler = self.schema.instance(factory, self._with_shared(kept), "labeler", others)
             procedure = labeler
         else:
-            training = method.self_training
+            training = needs.self_training
             others += options_of(type(training))
             if carry_over:
                 kept = [*only(self._of_plain_labelers(layers[: len(layers) - len(kept)]), others[1:]), *kept]
@@ -158,17 +224,17 @@ class _Builder:
         self.tree["labeler"] = {"name": component.name, **_length(length, procedure), **tree}
         return labeler, procedure
 
-    def assigner(self, method: CrossModal | NoMethod) -> Any:
+    def assigner(self, needs: Needs) -> Any:
         layers = section(self.layers, "assigner")
-        self.tree["assigner"], assigner = self.schema.component("assigner", layers, "assigner", method.assigner)
+        self.tree["assigner"], assigner = self.schema.component("assigner", layers, "assigner", needs.assigner)
         _expect(assigner, "assigner", (TrueAssigner, NoAssigner), or_callable=True)
         chosen = f"method.name={self.tree['method']['name']}"
-        if method.assigner == "none" and not isinstance(assigner, NoAssigner):
+        if needs.assigner == "none" and not isinstance(assigner, NoAssigner):
             raise UsageError(f"{chosen} takes no assigner. Set assigner.name=none.")
-        if needs_augmented_scores(assigner) and not method.augmented_scores:
+        if needs_augmented_scores(assigner) and not needs.augmented_scores:
             raise UsageError(
                 f"assigner.name={self.tree['assigner']['name']} needs scores from channel-augmented visible images, "
-                f"and {chosen} makes none. Its own assigner is {method.assigner}."
+                f"and {chosen} makes none. Its own assigner is {needs.assigner}."
             )
         return assigner
 
@@ -186,10 +252,25 @@ class _Builder:
             raise UsageError(f"labeler.name={self.tree['labeler']['name']}: {error}") from None
         return reader.read if reader else None
 
+    def dropped(self) -> list[str]:
+        """The components' keys that a layer sets, and that were read neither from it nor from a later one."""
+        return list(
+            dict.fromkeys(
+                key
+                for layer in self.layers
+                for key, value in flatten(layer.value).items()
+                if value is not None and "." in key and not key.startswith("source.")
+                if not any(
+                    rank >= layer.rank and f"{key}.name.".startswith(f"{read}.")
+                    for read, rank in self.schema.read.items()
+                )
+            )
+        )
+
     def _of_plain_labelers(self, dropped: Sequence[Layer]) -> Sequence[Layer]:
         """The self-training is the same for every plain labeler, so its keys survive a switch among them."""
         try:
-            component, kept = self.schema.choose("labeler", dropped, "labeler")
+            component, kept = Schema(self.schema.registry).choose("labeler", dropped, "labeler")
         except UsageError:  # There was no switch, or it was away from a labeler that is not installed.
             return []
         if _trains_itself(component.factory):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import yaml
 from tabulate import tabulate
 
-from reidkit.config.schema import REQUIRED, Schema, options_of
+from reidkit.config.schema import REQUIRED, Schema, options_class, options_of
 from reidkit.registry import Component, Registry
 
 
@@ -31,7 +31,7 @@ def describe_component(component: Component, registry: Registry) -> Iterator[str
     summary = inspect.cleandoc(component.factory.__doc__ or "").partition("\n")[0]
     if not summary.startswith(f"{getattr(component.factory, '__name__', '')}("):
         yield from textwrap.wrap(summary, 80)
-    for name, (annotation, default) in options_of(component.factory).items():
+    for name, (annotation, default) in options_of(options_class(component.factory)).items():
         if default is REQUIRED:
             yield f"- {name} (required)"
         else:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from reidkit.config.experiment import Experiment, configure
 from reidkit.config.layers import flatten, keys_set_by_user, read_overrides
+from reidkit.errors import UsageError
 from reidkit.registry import Registry
 from reidkit.utils import formats
 
@@ -23,6 +24,9 @@ def as_begun(experiment: Experiment, begun: Begun | None, registry: Registry) ->
         return experiment
     config, carry_over = begun  # It is a plain list once it has been broadcast.
     stored, now, asked = flatten(config), flatten(experiment.config), keys_set_by_user(experiment.layers)
+    # The keys under method.losses come and go, so comparing those that both configs have would miss a change.
+    if changed := [key for key in stored.keys() ^ now.keys() if key.startswith("method.losses.")]:
+        raise UsageError(f"The run cannot resume under other settings: {min(changed)} was added or removed.")
     steps = [step for step in formats.CONFIG.steps if isinstance(step, formats.AddedKeys)]
     earlier = {key: value for step in steps for key, value in step.earlier.items() if key not in asked}
     if not carry_over:

@@ -11,6 +11,7 @@ from reidkit.config.values import as_list, coerce, is_plain, plain
 from reidkit.errors import UsageError, suggest
 from reidkit.options import Kind
 from reidkit.registry import Component, Factory, Registry
+from reidkit.training import Method, Procedure
 
 REQUIRED = inspect.Parameter.empty
 DEFAULTS = "the defaults"
@@ -47,6 +48,12 @@ def options_of(factory: Factory) -> dict[str, Option]:
         if default is REQUIRED or _is_structured(annotation) or is_plain(default):
             options[name] = Option(annotation, default)
     return options
+
+
+def options_class(factory: Factory) -> Factory:
+    """What the config builds: a `Method`'s options, or any other component itself."""
+    is_method = isinstance(factory, type) and issubclass(factory, Method)
+    return getattr(factory, "Options", Procedure) if is_method else factory
 
 
 def section(layers: Sequence[Layer], key: str) -> list[Layer]:
@@ -91,6 +98,8 @@ class Schema:
         self.registry = registry
         self.used: list[Factory] = []
         """Every factory that has been given arguments."""
+        self.read: dict[str, float] = {}
+        """For each dotted key that was read, the rank of the last layer that set it."""
 
     def describe(self, annotation: Any, value: Any) -> Any:
         """A default as config would spell it. A default component's attributes must mirror its arguments."""
@@ -109,19 +118,20 @@ class Schema:
     def choose(
         self, kind: str, layers: Sequence[Layer], key: str, *, name_key: str = "name", fallback: str | None = None
     ) -> tuple[Component, list[Layer]]:
-        """The component last named, and the layers that apply to it: a change of name drops the earlier ones."""
+        """The component last named, and its layers. A change of name drops the earlier ones, unless to a subclass."""
         self._refuse_null(kind, layers, key, name_key)
         naming: Layer | None = None
         kept: list[Layer] = []
         for layer in mappings(layers, key, name_key):
             if (name := layer.value.get(name_key)) is not None:
                 if naming and name != naming.value:
-                    kept = []
+                    kept = self._inherited(kind, str(naming.value), str(name), kept)
                 naming = layer._replace(value=name)
             kept.append(layer)
         if naming is None and fallback is None:
             raise UsageError(f"{key}.{name_key} is not set. {suggest('', self._names(kind))}")
         name, source = (naming.value, naming.source) if naming else (fallback, DEFAULTS)
+        self.read[f"{key}.{name_key}"] = naming.rank if naming else 0
         try:
             return self.registry.get(kind, str(name)), kept
         except UsageError as error:
@@ -168,7 +178,7 @@ class Schema:
         if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
             return self.instance(annotation, mappings(layers, key), key)
         last = layers[-1]
-        value, trees = last.value, None
+        value, trees, self.read[key] = last.value, None, last.rank
         if item := _component_item(annotation):
             listed = as_list(value) if isinstance(value, str) else value
             if not isinstance(listed, list):
@@ -180,6 +190,15 @@ class Schema:
         except ValueError as error:
             raise UsageError(f"{key}={last.value!r:.80} (in {last.source}) is not valid: {error}.") from None
         return Resolved(plain(built) if trees is None else trees, built)
+
+    def _inherited(self, kind: str, old: str, new: str, layers: Sequence[Layer]) -> list[Layer]:
+        """The options that a subclass shares with the component that it replaces. A data set's are its own."""
+        factories = {each.name: each.factory for each in self.registry.components(kind)}
+        base, derived = factories.get(old), factories.get(new)
+        if kind == "dataset" or not (isinstance(base, type) and base in getattr(derived, "__mro__", ())[1:]):
+            return []
+        lost = options_of(options_class(base)).keys() - options_of(options_class(factories[new])).keys()
+        return only(layers, {key for layer in layers for key in layer.value} - lost)
 
     def _refuse_null(self, kind: str, layers: Sequence[Layer], key: str, name_key: str) -> None:
         """A null name could mean `none` or the default, and an ablation would be wrong under either guess."""

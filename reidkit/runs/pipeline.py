@@ -13,19 +13,21 @@ from reidkit.assigners import NoAssigner, TrueAssigner
 from reidkit.config import Experiment, Overrides, load_experiment
 from reidkit.config.layers import flatten
 from reidkit.config.resuming import as_begun
-from reidkit.crossmodal import CrossModal, Handover
-from reidkit.data import UNKNOWN, Dataset, ImageSet, Modality
+from reidkit.data import MODALITIES, UNKNOWN, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
 from reidkit.inference import Model
 from reidkit.labeling import FixedLabels, Labeler, LabelReader, TrueLabeler
 from reidkit.labeling.label_files import labels_digest
 from reidkit.labels import renumber, require_clusters
+from reidkit.methods import Handover
 from reidkit.methods.cluster_contrast import SelfTraining
+from reidkit.methods.contract import with_terms
 from reidkit.registry import Registry
 from reidkit.runs.diagnostics import diagnose
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.inputs import Inputs
 from reidkit.runs.monitor import Monitor
+from reidkit.runs.notes import notes_on
 from reidkit.runs.scorer import Scorer, versions
 from reidkit.runs.storing import store
 from reidkit.runs.tensorboard import TensorBoardLog
@@ -79,8 +81,12 @@ class Run:
         self.dataset = dataset = experiment.read_data()
         runtime, last = experiment.runtime, experiment.last_procedure
         dataset.require_training(modalities := experiment.modalities)
+        if isinstance(experiment.method, Procedure):
+            modalities = [each for each in MODALITIES if dataset.training(each)]
         counts = ", ".join(f"{len(dataset.training(modality)):,} {modality}" for modality in modalities)
         logger.info("Training on %s images (%s, %s) into %s", counts, runtime.device, runtime.precision, folder.path)
+        for note in notes_on(experiment):
+            logger.warning("%s", note)
         source = self._read_source()
         self.inputs = Inputs.take(self.config, dataset, source, registry.outside_code(experiment.factories))
         settings = {key: value for key, value in flatten(self.config).items() if not Path(str(value)).is_absolute()}
@@ -91,8 +97,9 @@ class Run:
         tensorboard = TensorBoardLog(folder.tensorboard) if self.config.train.tensorboard else None
         self.monitor = Monitor(folder, dataset, fingerprint, logs={}, tensorboard=tensorboard)
         self.given = self._given_labels()
-        # Built only so that an architecture that does not fit the backbone fails now.
-        experiment.encoder(experiment.labeler_procedure.model, "none")
+        if experiment.labeler_procedure:
+            # Built only so that an architecture that does not fit the backbone fails now.
+            experiment.encoder(experiment.labeler_procedure.model, "none")
         runtime.reseed(self.config.seed, "untrained")
         untrained = experiment.encoder(last.model)
         self.scorer = Scorer(experiment, dataset, last.test_preprocessing)
@@ -103,8 +110,9 @@ class Run:
     def execute(self) -> dict[str, Any]:
         procedure = self.experiment.method
         handover, method = self._label()
-        if isinstance(procedure, CrossModal):
-            method = procedure.train(self._stage("train", procedure, self.config.train), self._link(handover))
+        if isinstance(procedure, Procedure):
+            stage = self._stage("train", procedure, self.config.train)
+            method = self.experiment.train_method(stage, self._link(replace(handover, modalities=tuple(self.images))))
         assert method is not None
 
         results = self._results(method)
@@ -129,6 +137,7 @@ class Run:
         return source
 
     def _load_source(self, source: Dataset) -> Source:
+        assert self.experiment.labeler_procedure is not None
         images = self._load(source, self.experiment.labeler_procedure, "visible")
         return Source(images, source.identities("visible").unique(return_inverse=True)[1])
 
@@ -142,22 +151,24 @@ class Run:
 
     def _label(self) -> tuple[Handover, Method | None]:
         """The labeling stage's result, and the method that it trained, if the run will need that."""
-        labeler, procedure, recipe = self.experiment.labeler, self.experiment.labeler_procedure, self.experiment.method
-        if self.given and not recipe.uses_labeler_weights:
-            return Handover(self.given), None
+        labeler, procedure = self.experiment.labeler, self.experiment.labeler_procedure
+        modalities, continued = self.experiment.method.modalities, self.experiment.needs.labeler_weights
+        if procedure is None or (self.given and not continued):
+            return Handover(self.given or {}), None
+        images = len(self.dataset.train) + (len(self.source.images) if self.source else 0)
         if isinstance(labeler, TrainedLabeler):
             labels = {}
             # Visible comes last, so that its network is the one handed over.
-            for modality in reversed(recipe.modalities):
+            for modality in reversed(modalities):
                 stage = self._stage(f"labeler-{modality}", procedure, self.config.labeler)
-                method = labeler.train(replace(stage, source=self.source), modality)
+                method = labeler.train(with_terms(replace(stage, source=self.source), {}, images), modality)
                 labels[modality], plain = method.labels()[modality], None
         else:
             plain = FixedLabels(self.given) if self.given else cast(Labeler, labeler)
-            stage = self._stage("labeler", procedure, self.config.labeler)
-            method = stage.fit(cast(SelfTraining, procedure).method(stage, recipe.modalities, plain))
+            stage = with_terms(self._stage("labeler", procedure, self.config.labeler), {}, images)
+            method = stage.fit(cast(SelfTraining, procedure).method(stage, modalities, plain))
             labels = dict(method.labels())
-        if not recipe.uses_labeler_weights:
+        if not continued:
             return Handover(labels, labeler=plain), None
         return Handover(labels, method.encoder, plain), method
 
@@ -175,7 +186,7 @@ class Run:
         monitor, images = self.monitor, partial(self._load, self.dataset, procedure)
         if procedure.preprocessing == last.preprocessing:
             images = partial(self.images.__getitem__)
-            if self.scorer.searches and (procedure is last or self.experiment.method.uses_labeler_weights):
+            if self.scorer.searches and (procedure is last or self.experiment.needs.labeler_weights):
                 score = partial(self.scorer.score, mirror=procedure.mirror)
                 monitor = replace(monitor, score=score, score_every=config.train.evaluate_every)
         loop = Loop(runtime, monitor, config.seed, config.train.compile, config.train.cuda_graph)
@@ -190,7 +201,7 @@ class Run:
         experiment = self.experiment
         true_links = isinstance(experiment.assigner, TrueAssigner)
         if isinstance(experiment.labeler, TrueLabeler):
-            return "semi-supervised" if isinstance(experiment.method, CrossModal) and not true_links else "supervised"
+            return "semi-supervised" if isinstance(experiment.method, Procedure) and not true_links else "supervised"
         if true_links:
             return "true links"
         return "given labels" if self.given else "domain-adaptive" if self.source else "unsupervised"
@@ -198,6 +209,8 @@ class Run:
     def _results(self, method: Method) -> dict[str, Any]:
         experiment, config = self.experiment, self.config
         names = {"labeler": config.labeler.name, "assigner": config.assigner.name, "method": config.method.name}
+        if experiment.labeler is None:
+            del names["labeler"]
         names |= {"dataset": config.data.name, "evaluator": config.evaluation.name, "backbone": config.model.backbone}
         return {
             "format": formats.RESULTS.version,

@@ -59,6 +59,8 @@ def preview_labels(
 
 def _radii(experiment: Experiment, given: Sequence[float]) -> Sequence[float | None]:
     labeler, name = experiment.labeler, experiment.config.labeler.name
+    if labeler is None:
+        raise UsageError(f"method.name={experiment.config.method.name} has no labeling stage to preview.")
     tunable = isinstance(labeler, TrainedLabeler) or "eps" in experiment.config.labeler
     if not (isinstance(labeler, JaccardOptions) and tunable):
         if isinstance(labeler, TrainedLabeler):
@@ -79,6 +81,7 @@ def _label(
     if isinstance(labeler, LabelReader):
         return {None: renumber(labeler.read(dataset, modality))}
     procedure, runtime = experiment.labeler_procedure, experiment.runtime
+    assert procedure is not None
     images = ImageSet.load(dataset.root, dataset.training(modality), procedure.preprocessing, runtime.device)
     # The seed of a plain labeler's stage, so that these are the labels of its first epoch.
     runtime.reseed(experiment.config.seed, "labeler")

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from reidkit.augmentation import View, pipeline
 from reidkit.data import ImageSet, Modality
-from reidkit.models import Encoder
+from reidkit.models import Encoder, Features
+from reidkit.training.terms import Labelled, LossTerms, Term
 
 
 class Part(NamedTuple):
-    """One named part of a batch, on the device."""
+    """One named part of a batch, on the device: (N, 3, H, W) augmented images, with (N,) indices and labels."""
 
     images: Tensor
     indices: Tensor
@@ -24,7 +25,7 @@ Batch = Mapping[str, Part]
 
 
 class Draw(NamedTuple):
-    """One part of every batch of an epoch. `indices` and `labels` are (steps, batch)."""
+    """The plan for one part of every batch of an epoch. `indices` and `labels` have the shape (steps, N)."""
 
     images: ImageSet
     view: View
@@ -43,12 +44,14 @@ Plan = Mapping[str, Draw]
 
 
 class Output(NamedTuple):
+    """What a method computes from one batch."""
+
     losses: Mapping[str, Tensor]
-    """Unweighted, under the names of the method's weights."""
+    """The unweighted value of each loss term, by name."""
     features: Mapping[str, Any] = {}
-    """Whatever `update` needs."""
+    """This carries whatever `update` and `embeddings` need."""
     statistics: Mapping[str, Tensor] = {}
-    """Scalars to log."""
+    """The log gets each epoch's mean of these scalars."""
 
 
 class Substep(NamedTuple):
@@ -61,18 +64,58 @@ class Substep(NamedTuple):
 class Method(nn.Module):
     """One stage's networks and all of its state, so that `state_dict()` is a whole checkpoint.
 
+    A subclass that is registered as a `method` is built as `cls(options, stage, handover)`. Its nested dataclass
+    `Options` extends `Procedure`, and its attribute `needs` is a `reidkit.methods.Needs`. Both are optional.
+
     `forward` and `update` may be recorded once and replayed. They keep fixed shapes, read no value back to the
     host, and take all that varies from buffers. A buffer that they use is refilled in place, never replaced.
     """
 
     restarts_optimizer: ClassVar[bool] = False
-    """Whether Adam starts afresh each epoch."""
+    """Whether the optimiser starts afresh each epoch."""
+    default_steps: int | None = None
+    """The steps in an epoch, if neither the options nor the config set them."""
+    class_count: int | None = None
+    """Every label in `embeddings` is below this. By default it is the number of training images."""
 
-    def __init__(self, encoder: Encoder, loss_weights: Mapping[str, float]) -> None:
+    def __init__(self, encoder: Encoder, terms: Mapping[str, Term | float] = {}) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.loss_names = tuple(loss_weights)
-        self.loss_weights = nn.Buffer(torch.tensor(list(loss_weights.values()), dtype=torch.float32))
+        self.encoder, self.terms = encoder, LossTerms(terms)
+        self.loss_weights = nn.Buffer(torch.tensor(list(self.terms.weights.values()), dtype=torch.float32))
+        self._passes: list[tuple[list[Tensor], Tensor]] = []
+
+    def configure(self, changes: Mapping[str, Term], images: int) -> None:
+        """Apply `method.losses`. The core calls this once, before it makes the optimiser."""
+        self.terms.configure(changes, self.encoder.width, self.class_count or images)
+        weights = dict(zip(self.terms.weights, self.loss_weights.tolist(), strict=False))
+        weights |= {name: self.terms.weights[name] for name in changes if changes[name].weight is not None}
+        self.loss_weights = self.loss_weights.new_tensor([weights.get(name, 1.0) for name in self.terms.weights])
+        if (self.terms.added or self.terms.replaced) and type(self).embeddings is Method.embeddings:
+            self.encoder.register_forward_hook(_remembering(self._passes), with_kwargs=True)
+
+    def objective(self, forward: Callable[[Batch], Output]) -> Callable[[Batch], Output]:
+        """Return `forward`, extended by the terms that the config has added or replaced."""
+
+        def extended(batch: Batch) -> Output:
+            self._passes.clear()
+            output = forward(batch)
+            return Output(self.terms(output.losses, self.embeddings(batch, output)), output.features, output.statistics)
+
+        return extended if self.terms.added or self.terms.replaced else forward
+
+    def embeddings(self, batch: Batch, output: Output) -> Mapping[str, Labelled]:
+        """Return what further loss terms work on, in groups within which a label means one person.
+
+        By default, each part of the batch that went through the encoder is a group. Override this to join parts
+        that share their labels, or if a part's labels are not people.
+        """
+        return {
+            name: Labelled(rows, part.labels)
+            for inputs, embedding in self._passes
+            for images, rows in zip(inputs, embedding.split([len(each) for each in inputs]), strict=True)
+            for name, part in batch.items()
+            if part.images is images
+        }
 
     def start(self) -> None:
         """Prepare before the first epoch. A resumed run skips this."""
@@ -82,17 +125,18 @@ class Method(nn.Module):
         raise NotImplementedError
 
     def rounds(self, epoch: int, steps: int, rng: np.random.Generator) -> Iterator[Plan]:
-        """The epoch in pieces, for a method that draws again within it. Each is asked for when the last has run."""
+        """Yield the epoch in pieces, to draw again within it. Each is asked for when the last has run."""
         yield self.plan(epoch, steps, rng)
 
     def forward(self, batch: Batch) -> Output:
+        """Compute the loss terms of a batch, whose parts have the names that `plan` gave them."""
         raise NotImplementedError
 
     def update(self, batch: Batch, output: Output) -> None:
         """Write memories and teachers, after the optimiser's step and without gradients."""
 
     def substeps(self) -> Sequence[Substep]:
-        """For a method that steps the optimiser more than once an iteration."""
+        """Return the optimiser steps of one iteration, in order."""
         return [Substep(self.forward, self.update)]
 
     def after_step(self, batch: Batch) -> None:
@@ -102,13 +146,24 @@ class Method(nn.Module):
         """Make the final labels, after the last epoch."""
 
     def labels(self) -> Mapping[Modality, Tensor]:
-        """The current label of each training image, -1 for none."""
-        raise NotImplementedError
+        """Return, by modality, the current pseudo-label of each training image, with -1 for an outlier."""
+        return {}
 
     def links(self) -> Tensor | None:
-        """The visible class of each infrared image, -1 for none, if the method links the modalities so."""
+        """Return the visible class of each infrared image, or -1, if the method links the modalities so."""
         return None
 
     def notes(self) -> Mapping[str, float | list[int]]:
-        """Anything else for the epoch's line in the log."""
+        """Return any other figures for the epoch's line in the log."""
         return {}
+
+
+def _remembering(passes: list[tuple[list[Tensor], Tensor]]) -> Callable[..., None]:
+    """A hook that keeps the images and embeddings of an encoder's passes with gradients."""
+
+    def hook(encoder: Encoder, arguments: tuple[Any, ...], options: dict[str, Any], features: Features) -> None:
+        if torch.is_grad_enabled():
+            given = [*arguments, options.get("visible"), options.get("infrared")]
+            passes.append(([images for images in given if images is not None], features.embedding))
+
+    return hook

@@ -9,6 +9,7 @@ from reidkit.models import Architecture
 from reidkit.optim.optimizers import Adam
 from reidkit.options import Size
 from reidkit.training.method import Method
+from reidkit.training.terms import Terms
 
 if TYPE_CHECKING:
     from reidkit.training.stage import Stage
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Procedure:
+    """The options that every stage has. Each field is a key of the stage's section in the config."""
+
     size: Size = (256, 128)
     interpolation: Interpolation = "bicubic"
     test_interpolation: Interpolation | None = None
@@ -28,7 +31,13 @@ class Procedure:
     # The config keeps a stage's length outside its procedure, so that it survives a change of name.
     epochs: ClassVar[int] = 50
     steps: ClassVar[int | None] = 200
-    """Per epoch. None leaves it to the procedure, which passes the number to `Stage.fit`."""
+    """The steps in an epoch. None leaves their number to the method's `default_steps`."""
+    modalities: ClassVar[tuple[Modality, ...]] = ("visible",)
+    """In a method's options, these are the modalities that the labeling stage gives pseudo-labels."""
+
+    def loss_terms(self) -> Terms:
+        """Return the method's own terms. Naming them here lets `method.losses` be checked before any work."""
+        return {}
 
     @property
     def preprocessing(self) -> Preprocessing:

@@ -6,6 +6,7 @@ import shutil
 import torch
 from torch import Tensor
 
+from reidkit.errors import UsageError
 from reidkit.models.batch_norm import running_statistics
 from reidkit.optim.optimizers import ScheduledAdam
 from reidkit.training.method import Batch, Method
@@ -30,7 +31,7 @@ class Step:
             # Earlier stages' entries count towards the limit after which torch stops compiling a function.
             torch.compiler.reset()
         self.substeps = [
-            (torch.compile(forward, dynamic=False) if compiled else forward, update)
+            (torch.compile(method.objective(forward), dynamic=False) if compiled else method.objective(forward), update)
             for forward, update in method.substeps()
         ]
         self.world = current_world()
@@ -40,12 +41,14 @@ class Step:
 
     def __call__(self, batch: Batch) -> Tensor:
         """Train on one batch. The loss terms, their total and the statistics come back, still on the device."""
-        weights = dict(zip(self.method.loss_names, self.method.loss_weights, strict=True))
+        weights = dict(zip(self.method.terms.weights, self.method.loss_weights, strict=True))
         terms: dict[str, Tensor] = {}
         statistics: dict[str, Tensor] = {}
         totals = []
         for forward, update in self.substeps:
             output = forward(batch)
+            if unknown := output.losses.keys() - weights.keys():
+                raise UsageError(f"The method returns the loss '{min(unknown)}', and its terms are {list(weights)}.")
             losses = torch.stack(list(output.losses.values()))
             totals.append((losses * torch.stack([weights[name] for name in output.losses])).sum())
             totals[-1].backward()
@@ -57,7 +60,9 @@ class Step:
             self.optimizer.step()
             with torch.no_grad():
                 update(batch, output)
-            terms.update({f"loss/{name}": loss for name, loss in output.losses.items()})
+            for name, loss in output.losses.items():
+                key = f"loss/{name}"
+                terms[key] = terms[key] + loss if key in terms else loss
             statistics.update(output.statistics)
         with torch.no_grad():
             values = {**terms, "loss": torch.stack(totals).sum(), **statistics}
