@@ -42,6 +42,8 @@ def export_onnx(run: str | Path, output: str | Path, *, registry: Registry | Non
 
 
 class Deployed(nn.Module):
+    """Maps uint8 images (N, H, W, 3) and a boolean (N,) mask of the infrared ones to unit vectors (N, width)."""
+
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.encoder, self.preprocessing, self.mirror = model.encoder, model.preprocessing, model.mirror
@@ -54,11 +56,7 @@ class Deployed(nn.Module):
         return F.normalize(vectors + self.encode(inputs.flip(3), infrared), dim=1) if self.mirror else vectors
 
     def encode(self, inputs: Tensor, infrared: Tensor) -> Tensor:
-        encoder, backbone = self.encoder, self.encoder.backbone
-        stem = backbone.stem(inputs)
-        if encoder.architecture.two_stems:
-            stem = backbone.infrared_stem(inputs).where(infrared[:, None, None, None], stem)
-        return F.normalize(encoder.neck(encoder.pooling(backbone(stem)[-1])), dim=1)
+        return F.normalize(self.encoder.mixed(inputs, infrared).embedding, dim=1)
 
 
 def _cubic(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A trained model: its file, and images to unit vectors."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -34,7 +35,10 @@ MODEL_FILE = "model.safetensors"
 
 @torch.no_grad()
 def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: View = TEST_VIEW) -> Tensor:
-    """Unit rows for a whole set, in evaluation mode and by default with no augmentation."""
+    """Return unit vectors (N, width) for a whole set, on its device, from the encoder in evaluation mode.
+
+    With `mirror`, each is the mean of an image's and its reflection's. The default view applies no augmentation.
+    """
     size, world, prepare = _batch_size(images.device), current_world(), pipeline(view, images.device)
     own, features = world.share(len(images)), torch.empty(len(images), encoder.width, device=images.device)
     # Every process makes every draw of a random view, so that their generators stay in step.
@@ -58,7 +62,7 @@ class Embedder:
 
     @contextmanager
     def ready(self, count: int) -> Iterator["Embedder"]:
-        """For embedding `count` images."""
+        """Enter evaluation mode, and prepare the allocator for embedding `count` images."""
         was_training, device = self.encoder.training, next(self.encoder.parameters()).device
         self.encoder.eval()
         self.fast.eval()
@@ -92,18 +96,20 @@ class Description(pydantic.BaseModel):
 
 @dataclass(frozen=True)
 class Model:
+    """A trained encoder with the preprocessing that it expects, as one model.safetensors holds them."""
+
     encoder: Encoder
     backbone: Mapping[str, Any]
-    """Its registered `name` and its `options`."""
+    """The backbone's registered `name` and its `options`."""
     preprocessing: Preprocessing
     mirror: bool
     trained_on: Sequence[str] = ()
     """Digests of its training images' files and pixels, so that it is never scored on those."""
     digest: str = ""
-    """Of the file that it was opened from."""
+    """The digest of the file that it was opened from."""
 
     def embed(self, paths: Sequence[str | Path | Image], *, modality: Modality) -> Tensor:
-        """One unit row for each image file or Pillow image, on the CPU."""
+        """Return unit vectors (N, width) on the CPU, one for each image file or Pillow image."""
         check_modality(modality)
         given = [paths] if isinstance(paths, str | Path | Image) else paths
         files = [each if isinstance(each, Image) else Path(each) for each in given]
@@ -140,7 +146,7 @@ class Model:
         try:
             said = Description.model_validate(description)
             with torch.random.fork_rng([]):
-                backbone = _backbone(said.backbone, registry or Registry.discover(), path)
+                backbone = _backbone(said.backbone, registry or Registry.discover())
                 encoder = Encoder(backbone, said.architecture, bf16=runtime.bf16)
             encoder.load_state_dict(tensors)
         except (pydantic.ValidationError, KeyError, TypeError, RuntimeError) as error:
@@ -159,13 +165,16 @@ def model_file(run: Path) -> Path:
     return run / MODEL_FILE if run.is_dir() else run
 
 
-def _backbone(description: Mapping[str, Any], registry: Registry, path: Path) -> Backbone:
-    """Its options were stored as a config holds them, so they are read back into their declared types as one."""
-    from reidkit.config.layers import Layer  # The config package imports this module.
-    from reidkit.config.schema import Schema
-
-    factory, options = registry.get("backbone", description["name"]).factory, {**description["options"]}
-    return Schema(registry).instance(factory, [Layer(options, str(path))], "model").built
+def _backbone(description: Mapping[str, Any], registry: Registry) -> Backbone:
+    """Its options were stored in JSON's types, so they are read back into their declared ones."""
+    factory = registry.get("backbone", description["name"]).factory
+    parameters, options = inspect.signature(factory, eval_str=True).parameters, {}
+    for name, value in {**description["options"]}.items():
+        declared = Any if parameters[name].annotation is inspect.Parameter.empty else parameters[name].annotation
+        # Inside a tuple, since pydantic takes no config for a dataclass itself.
+        adapter = pydantic.TypeAdapter(tuple[declared], config={"arbitrary_types_allowed": True})  # type: ignore[valid-type]
+        (options[name],) = adapter.validate_python([value])
+    return factory(**options)
 
 
 def _batch_size(device: torch.device) -> int:

@@ -24,7 +24,9 @@ def test_the_resize_is_pillows(interpolation, shape):
 
 
 def test_the_file_embeds_raw_images_of_both_modalities(cli, crops, tmp_path):
-    encoder = Encoder(resnet18(), Architecture(pooling="learned_gem", two_stems=True, non_local=1))
+    head = {"pooling": "learned_gem", "layers": (1, 2), "stripes": 3, "columns": 2, "centring": True}
+    encoder = Encoder(resnet18(), Architecture(two_stems=True, non_local=1, **head))
+    encoder.centring.means.normal_()
     for name, value in encoder.named_parameters():
         if "infrared_stem" in name or "non_local" in name:
             value.data += 0.1 * torch.randn_like(value)

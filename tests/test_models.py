@@ -11,8 +11,8 @@ from reidkit import UsageError
 from reidkit.augmentation import Normalize
 from reidkit.inference import Embedder
 from reidkit.models import Architecture, Encoder, folding, resnet18, resnet34, resnet50, statistics_kept
+from reidkit.models.heads import PoolingHead
 from reidkit.models.non_local import NonLocal
-from reidkit.models.pooling import Pooling
 from reidkit.models.timm_backbone import TimmBackbone
 from reidkit.models.weights import load_weights, starting_encoder
 from support import TinyBackbone, assert_near, load_imagenet
@@ -94,8 +94,8 @@ def test_pooling_follows_its_formulas():
         "learned_gem": gem,
     }
     for name, value in expected.items():
-        assert_near(Pooling(name)(maps), value)
-        assert len(list(Pooling(name).parameters())) == (name == "learned_gem")
+        assert_near(PoolingHead([3], name)([maps], None), value)
+        assert len(list(PoolingHead([3], name).parameters())) == (name == "learned_gem")
 
 
 def test_bf16_stays_inside_the_backbone_and_the_necks_shift_is_frozen():

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from reidkit.models.heads import ModalityCentring
 from reidkit.utils.distributed import World
 
 KNOWN_LAYERS = ("BatchNorm1d", "BatchNorm2d", "BatchNormAct2d")
@@ -39,6 +40,8 @@ class GroupedBatchNorm(nn.Module):
         self.after = nn.Sequential(*layer.children())
         """timm's layers hold their activation."""
         self.source: GroupedBatchNorm | None = None
+        self.frozen = False
+        """Whether it uses and keeps its running statistics even in training mode."""
 
     def add_source_copy(self) -> None:
         self.source = copy.deepcopy(self, {id(self.grouping): self.grouping})
@@ -49,6 +52,8 @@ class GroupedBatchNorm(nn.Module):
 
     def _normalize_groups(self, inputs: Tensor) -> Tensor:
         sizes = self.grouping.sizes
+        if self.frozen:
+            return F.batch_norm(inputs, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         if self.training and self.grouping.world:
             return self._normalize_together(inputs, self.grouping.world)
         if not self.training or len(sizes) < 2:
@@ -86,7 +91,7 @@ def group_batch_norms(module: nn.Module, grouping: Grouping) -> None:
 
 
 def neck(width: int, scale_deviation: float = 0.0) -> nn.BatchNorm1d:
-    """A 1-D batch norm whose shift is frozen at zero (Luo et al., CVPRW 2019)."""
+    """Build a BNNeck: a batch norm of (N, width) features whose shift stays zero (Luo et al., CVPRW 2019)."""
     layer = nn.BatchNorm1d(width)
     nn.init.normal_(layer.weight, 1.0, scale_deviation)
     layer.bias.requires_grad_(False)
@@ -94,7 +99,8 @@ def neck(width: int, scale_deviation: float = 0.0) -> nn.BatchNorm1d:
 
 
 def running_statistics(module: nn.Module) -> list[Tensor]:
-    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm | GroupedBatchNorm)]
+    """The buffers that a forward pass in training mode moves."""
+    layers = [each for each in module.modules() if isinstance(each, _BatchNorm | GroupedBatchNorm | ModalityCentring)]
     return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
 
 

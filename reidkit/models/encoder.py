@@ -1,4 +1,4 @@
-"""Images to embeddings: a backbone, pooling and a neck."""
+"""Images to embeddings: a backbone, a head and a BNNeck."""
 
 import copy
 import logging
@@ -10,82 +10,82 @@ import torch
 from torch import Tensor, nn
 
 from reidkit.errors import UsageError
+from reidkit.models.backbone import Backbone
 from reidkit.models.batch_norm import GroupedBatchNorm, Grouping, group_batch_norms, neck
 from reidkit.models.groups import Shares, group_shares, group_sizes, interleave, own_part, spans_processes
-from reidkit.models.pooling import Pooling, PoolingName, average
-from reidkit.options import Natural, Weight
+from reidkit.models.heads import Head, ModalityCentring, PoolingHead, PoolingName, Tokens, average
+from reidkit.options import Count, Natural, Weight
 from reidkit.utils.distributed import current_world
 
 logger = logging.getLogger(__name__)
 
-OPTIONAL_PARTS = ("backbone.infrared_stem.", "backbone.non_local.", "pooling.", "neck.")
+OPTIONAL_PARTS = ("backbone.infrared_stem.", "backbone.non_local.", "pooling.", "centring.", "neck.")
 """Those that an `Architecture` adds or leaves out."""
-
-
-class Backbone(nn.Module):
-    """A stem followed by stages. A plugin's backbone subclasses this."""
-
-    stem: nn.Module
-    infrared_stem: nn.Module
-    """Added by an encoder with two stems."""
-    widths: Sequence[int]
-    """The channels of the stem's output, if it makes features, then of each stage's."""
-    imagenet: str | None = None
-    """The Hugging Face repository whose model.safetensors holds its ImageNet weights."""
-    heads: tuple[str, ...] = ()
-    """The prefixes of the ImageNet classifier's tensors, which a file may hold and an encoder has no use for."""
-
-    def forward(self, stem_output: Tensor) -> list[Tensor]:
-        """The feature map after each stage."""
-        raise NotImplementedError
-
-    def rename(self, key: str) -> str:
-        """This module's name for a tensor of a pretrained file."""
-        return key
-
-    def add_non_local(self, width: int) -> None:
-        raise UsageError("Only ResNets can take non-local blocks. Set model.non_local=0.")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The options on top of a backbone."""
+    """The options on top of a backbone. Each is a `model.*` key of the config."""
 
     pooling: PoolingName = "average"
     neck: Literal["bn", "none"] = "bn"
+    """Whether the embedding passes through a BNNeck (Luo et al., CVPRW 2019)."""
     neck_deviation: Weight = 0.0
-    """Of the neck's initial scale, around 1."""
+    """The standard deviation of the BNNeck's initial scale, around 1."""
     bn_group_size: Natural = 0
-    """Images that share batch-norm statistics. 0 is the whole batch."""
+    """This many images share batch-norm statistics. 0 is the whole batch."""
     two_stems: bool = False
     """Whether infrared images have a stem of their own, as in AGW (Ye et al., TPAMI 2021)."""
     non_local: Natural = 0
     """The inner width of AGW's non-local blocks, which is 1 in its code. 0 is no blocks."""
     stem_relu: bool = True
+    layers: tuple[Natural, ...] = ()
+    """The layers that are pooled and concatenated, by default the last alone. A ResNet's stem is 0."""
+    stripes: Count = 1
+    """Each map is cut into this many horizontal stripes, which are pooled apart."""
+    columns: Count = 1
+    """Each stripe is cut into this many cells, which makes a grid."""
+    tokens: Tokens = "patches"
+    """Whether a vision transformer gives its pooled patches, its class token or both."""
+    centring: bool = False
+    """Whether each modality's running mean is subtracted before the BNNeck."""
 
     def __post_init__(self) -> None:
         if self.bn_group_size == 1:
             raise ValueError("bn_group_size must be at least 2, or 0 for the whole batch.")
+        if len(set(self.layers)) < len(self.layers):
+            raise ValueError("layers must not name a layer twice.")
+
+    def head(self, widths: Sequence[int]) -> Head:
+        """Build the head for chosen maps that have these numbers of channels."""
+        class_tokens = {"patches": 0, "both": len(widths) // 2, "class": len(widths)}[self.tokens]
+        return PoolingHead(widths, self.pooling, (self.stripes, self.columns), class_tokens)
 
 
 class Features(NamedTuple):
-    """Visible rows come first."""
+    """An encoder's float32 outputs for one batch. Visible rows come first."""
 
     embedding: Tensor
-    """After the neck, not normalised."""
+    """The (N, width) features after the BNNeck, which are not of unit length."""
     pooled: Tensor
-    """Before the neck."""
+    """The (N, width) features before the BNNeck, on which a triplet loss usually works."""
     levels: list[Tensor]
-    """The averages of the earlier feature maps, if they were asked for."""
+    """The (N, C) average of each of the backbone's maps but the last, if they were asked for."""
 
 
 class Encoder(nn.Module):
+    """A ReID network: a backbone, a head, centring by modality if it is asked for, and a BNNeck.
+
+    With `bf16` the backbone runs in bfloat16, and all that follows it in float32.
+    """
+
     def __init__(self, backbone: Backbone, architecture: Architecture = Architecture(), *, bf16: bool = False) -> None:
         super().__init__()
-        self.architecture, self.bf16, self.width = architecture, bf16, backbone.widths[-1]
+        self.architecture, self.bf16 = architecture, bf16
         self.half_type, self.world = torch.bfloat16, current_world()
-        self.backbone = backbone
-        self.pooling = Pooling(architecture.pooling)
+        self.backbone, self.chosen = backbone, backbone.select(architecture.layers, architecture.tokens)
+        self.pooling = architecture.head([backbone.widths[place] for place in self.chosen])
+        self.centring = ModalityCentring(self.width) if architecture.centring else None
         self.neck = neck(self.width, architecture.neck_deviation) if architecture.neck == "bn" else nn.Identity()
         if architecture.non_local:
             backbone.add_non_local(architecture.non_local)
@@ -103,13 +103,23 @@ class Encoder(nn.Module):
         group_batch_norms(self, self.neck_grouping)
         self.to(memory_format=torch.channels_last)
 
+    @property
+    def head(self) -> Head:
+        """The head, whose tensors stored files know by the name `pooling`."""
+        return self.pooling
+
+    @property
+    def width(self) -> int:
+        """The length of an embedding."""
+        return self.head.width
+
     def add_source_norms(self) -> None:
         """Give source images their own copy of every batch norm (Chang et al., CVPR 2019)."""
         for layer in [layer for layer in self.modules() if isinstance(layer, GroupedBatchNorm)]:
             layer.add_source_copy()
 
     def target_state(self) -> dict[str, Tensor]:
-        """The tensors that inference needs."""
+        """Return the tensors that inference needs, which leaves out the batch norms of source images."""
         return {name: tensor for name, tensor in self.state_dict().items() if ".source." not in name}
 
     def inherit(self, state: Mapping[str, Tensor]) -> None:
@@ -117,7 +127,8 @@ class Encoder(nn.Module):
 
         A part that the two architectures do not share is left out with a warning. Any other misfit is an error.
         """
-        own = self.state_dict()
+        own, unused = self.state_dict(), tuple(f"backbone.{prefix}" for prefix in self.backbone.heads)
+        state = {name: value for name, value in state.items() if name in own or not name.startswith(unused)}
         misfits = [name for name, value in state.items() if name not in own or own[name].shape != value.shape]
         if foreign := [name for name in misfits if not name.startswith(OPTIONAL_PARTS)]:
             raise UsageError(
@@ -139,7 +150,10 @@ class Encoder(nn.Module):
         levels: bool = False,
         source: bool = False,
     ) -> Features:
-        """Encode normalised images of either modality or both, as one batch."""
+        """Encode normalised (N, 3, H, W) images of either modality or both, as one batch.
+
+        `levels` asks for the earlier maps' averages too, and `source` marks images of a labelled source set.
+        """
         given = {index: images for index, images in enumerate((visible, infrared)) if images is not None}
         batches = [images.contiguous(memory_format=torch.channels_last) for images in given.values()]
         sizes = [len(images) for images in batches]
@@ -147,29 +161,52 @@ class Encoder(nn.Module):
         self.neck_grouping.sizes, self.neck_grouping.source = group_sizes(shares), source
         pool = self._pool_together if self.training and self.world.size > 1 else self._pool
         pooled, *earlier = pool(list(given), batches, shares, levels, source)
-        outputs = [self.neck(pooled), pooled, *earlier]
+        outputs = [*self._embed(pooled, _infrared_rows(list(given), shares, pooled.device), source), *earlier]
         if len(shares[0]) > 1 and len(batches) > 1:
             order = interleave(torch.arange(sum(sizes), device=pooled.device).split(sizes), shares).argsort()
             outputs = [output[order] for output in outputs]
         return Features(outputs[0], outputs[1], outputs[2:])
 
+    def mixed(self, images: Tensor, infrared: Tensor) -> Features:
+        """Encode (N, 3, H, W) images in evaluation mode, given the boolean (N,) mask of the infrared ones.
+
+        No shape depends on the mask, so this can be exported. In exchange, each image passes through both stems.
+        """
+        with self._autocast(images):
+            stem = self.backbone.stem(images)
+            if self.architecture.two_stems:
+                stem = self.backbone.infrared_stem(images).where(infrared[:, None, None, None], stem)
+        return Features(*self._embed(self._from_stem(stem, infrared)[0], infrared), [])
+
+    def _autocast(self, inputs: Tensor) -> torch.autocast:
+        # A cached cast of the weights would go stale in a replayed CUDA graph.
+        return torch.autocast(inputs.device.type, self.half_type, enabled=self.bf16, cache_enabled=False)
+
+    def _from_stem(self, stem: Tensor, infrared: Tensor, levels: bool = False) -> list[Tensor]:
+        with self._autocast(stem):
+            maps = [stem, *self.backbone(stem)][-len(self.backbone.widths) :]
+        return [self.head([maps[place] for place in self.chosen], infrared), *map(average, maps[:-1] if levels else ())]
+
+    def _embed(self, pooled: Tensor, infrared: Tensor, source: bool = False) -> tuple[Tensor, Tensor]:
+        if self.centring is not None:
+            pooled = self.centring(pooled, infrared, update=not source)
+        return self.neck(pooled), pooled
+
     def _pool(
         self, modalities: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
     ) -> list[Tensor]:
-        """The pooled last map and then any earlier ones, with their rows interleaved."""
+        """The head's output and then any earlier maps' averages, with their rows interleaved."""
         self.grouping.sizes, self.grouping.source = group_sizes(shares), source
         for index, share in zip(modalities, shares, strict=True):
             self.stem_groupings[index].sizes, self.stem_groupings[index].source = share, source
-        # A cached cast of the weights would go stale in a replayed CUDA graph.
-        with torch.autocast(batches[0].device.type, self.half_type, enabled=self.bf16, cache_enabled=False):
+        with self._autocast(batches[0]):
             if self.architecture.two_stems:
                 stem = interleave(
                     [self._stems()[index](each) for index, each in zip(modalities, batches, strict=True)], shares
                 )
             else:
                 stem = self.backbone.stem(interleave(batches, shares))
-            maps = [stem, *self.backbone(stem)][-len(self.backbone.widths) :]
-        return [self.pooling(maps[-1]), *(map(average, maps[:-1]) if levels else ())]
+        return self._from_stem(stem, _infrared_rows(modalities, shares, stem.device), levels)
 
     def _pool_together(
         self, modalities: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
@@ -189,3 +226,9 @@ class Encoder(nn.Module):
 
     def _stems(self) -> tuple[nn.Module, nn.Module]:
         return self.backbone.stem, self.backbone.infrared_stem
+
+
+def _infrared_rows(modalities: Sequence[int], shares: Shares, device: torch.device) -> Tensor:
+    """Which rows of the interleaved batch are infrared."""
+    pairs = zip(modalities, shares, strict=True)
+    return interleave([torch.full((sum(share),), bool(index), device=device) for index, share in pairs], shares)

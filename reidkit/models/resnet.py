@@ -1,19 +1,23 @@
 """torchvision's ResNets as backbones, with the V1 ImageNet weights that the papers start from."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Literal
 
 import torchvision
 from torch import Tensor, nn
 
-from reidkit.models.encoder import Backbone
+from reidkit.models.backbone import Backbone
+from reidkit.models.heads import Tokens
 from reidkit.models.non_local import NonLocal
 
 Stride = Literal[1, 2]
 
 
 class ResNet(Backbone):
-    heads = ("fc.",)
+    """A ResNet (He et al., CVPR 2016). Layer 0 is its stem, and layers 1 to 4 are its stages."""
+
+    heads: tuple[str, ...] = ("fc.",)
 
     def __init__(self, depth: int, last_stride: Stride) -> None:
         super().__init__()
@@ -27,15 +31,27 @@ class ResNet(Backbone):
             if isinstance(module, nn.Conv2d) and module.stride == (2, 2):
                 module.stride = (last_stride, last_stride)
 
+    def select(self, layers: Sequence[int], tokens: Tokens) -> list[int]:
+        places = super().select(layers, tokens)
+        for stage in range(max(places) + 1, len(self.widths)):
+            delattr(self, f"layer{stage}")
+            self.heads += (f"layer{stage}.", f"non_local.{stage}_")
+        self.widths = self.widths[: max(places) + 1]
+        return places
+
+    def depths(self) -> dict[str, int]:
+        depths = super().depths()
+        return depths | {name: int(name.removeprefix("non_local.")[0]) for name in depths if "non_local." in name}
+
     def add_non_local(self, width: int) -> None:
         """After the last two blocks of the second stage and the last three of the third."""
-        for stage, blocks, count in ((2, self.layer2, 2), (3, self.layer3, 3)):
-            for block in range(len(blocks))[-count:]:
+        for stage, blocks in self._stages()[1:3]:
+            for block in range(len(blocks))[-stage:]:
                 self.non_local[f"{stage}_{block}"] = NonLocal(self.widths[stage], width)
 
     def forward(self, stem_output: Tensor) -> list[Tensor]:
         maps, current = [], stem_output
-        for stage, blocks in enumerate((self.layer1, self.layer2, self.layer3, self.layer4), start=1):
+        for stage, blocks in self._stages():
             for index, block in enumerate(blocks):
                 current = block(current)
                 if f"{stage}_{index}" in self.non_local:
@@ -45,6 +61,9 @@ class ResNet(Backbone):
 
     def rename(self, key: str) -> str:
         return f"stem.{key}" if key.startswith(("conv1.", "bn1.")) else key
+
+    def _stages(self) -> list[tuple[int, nn.Sequential]]:
+        return [(stage, getattr(self, f"layer{stage}")) for stage in range(1, len(self.widths))]
 
 
 def resnet18(last_stride: Stride = 1) -> ResNet:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD
 from reidkit.errors import UsageError
-from reidkit.models.encoder import Backbone
+from reidkit.models.backbone import Backbone
 
 Argument = Annotated[StrictInt | StrictFloat | bool | str, Field(union_mode="left_to_right")]
 

@@ -8,7 +8,8 @@ import huggingface_hub
 from torch import Tensor
 
 from reidkit.errors import UsageError
-from reidkit.models.encoder import Architecture, Backbone, Encoder
+from reidkit.models.backbone import Backbone
+from reidkit.models.encoder import Architecture, Encoder
 from reidkit.utils.files import read_tensors
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,8 @@ def starting_encoder(
     *,
     bf16: bool = False,
 ) -> Encoder:
-    """An encoder on the backbone, with ImageNet's weights, a file's or none."""
+    """Build an encoder on the backbone, with its pretrained weights, a safetensors file's or none."""
+    backbone.select(architecture.layers, architecture.tokens)
     whole_model = load_weights(backbone, weights)
     encoder = Encoder(backbone, architecture, bf16=bf16)
     encoder.inherit(whole_model)
@@ -42,18 +44,18 @@ def load_weights(backbone: Backbone, weights: Weights) -> dict[str, Tensor]:
     if description:
         found = {key.removeprefix("backbone."): tensor for key, tensor in tensors.items()}
     else:
-        found = {backbone.rename(key): tensor for key, tensor in tensors.items()}
+        found = backbone.adapt(tensors)
     wanted = {key: tensor for key, tensor in backbone.state_dict().items() if not key.endswith("num_batches_tracked")}
     unmatched = [key for key in wanted if key not in found or found[key].shape != wanted[key].shape]
     # A deeper network of the same family holds every tensor of a shallower one.
     parts = {key.split(".")[0] for key in wanted}
-    unmatched += sorted({key for key in found if key.split(".")[0] in parts} - backbone.state_dict().keys())
+    unused = sorted(key for key in found.keys() - backbone.state_dict().keys() if not key.startswith(backbone.heads))
+    unmatched += [key for key in unused if key.split(".")[0] in parts]
     if unmatched:
         raise UsageError(
             f"{path} does not fit model.backbone: {len(unmatched)} tensors are missing, extra or of another shape, "
             f"such as {unmatched[0]}."
         )
-    unused = sorted(key for key in found.keys() - backbone.state_dict().keys() if not key.startswith(backbone.heads))
     if unused and not description and weights != "imagenet":
         names = ", ".join(sorted({key.split(".")[0] for key in unused}))
         logger.warning("%d tensors of %s are left out, since the backbone has no %s.", len(unused), path, names)
