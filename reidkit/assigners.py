@@ -1,22 +1,54 @@
 """Assigners, which say which visible class each infrared item belongs to: the contract, `none` and `truth`."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.data import Dataset
+from reidkit.data import Dataset, Modality
 from reidkit.errors import UsageError
 from reidkit.labeling import TrueLabeler
-from reidkit.labels import commonest
-from reidkit.utils.arrays import Integers, integers
+from reidkit.labels import centroids, commonest
+from reidkit.utils.arrays import Array, integers, matrix
+
+
+class Items(NamedTuple):
+    """What the rows, or the columns, of an assigner's scores stand for: images or clusters of one modality."""
+
+    features: Tensor
+    """Their unit embeddings or centroids, of shape (items, width)."""
+    cameras: Tensor
+    """The share of each item's images under each camera, of shape (items, cameras). Both sides have all cameras."""
+    modality: Modality
+
+    @classmethod
+    def of(cls, features: Tensor, labels: Tensor, cameras: Tensor, every: Tensor, modality: Modality) -> "Items":
+        """Summarise images by their labels. `every` holds the cameras of both modalities' images."""
+        names, labels = every.unique(), labels.to(features.device)
+        places = F.one_hot(torch.searchsorted(names, cameras), len(names)).to(features)
+        return cls(centroids(features, labels), F.normalize(centroids(places, labels), p=1), modality)
+
+
+class Assignment(NamedTuple):
+    """An assigner's answer, checked."""
+
+    targets: Tensor
+    """The likeliest column of each row, or -1."""
+    shares: Tensor | None = None
+    """A soft assigner's (rows, columns) targets. Each row sums to 1, or is zero."""
 
 
 class Assigner(Protocol):
-    def __call__(self, scores: Tensor, /, *augmented: Tensor) -> Integers:
-        """A column for each row of `scores`, or -1. A higher score is a better match.
+    def __call__(self, scores: Tensor, /, *augmented: Tensor, **items: Items) -> Array:
+        """Return a column for each row of the (rows, columns) `scores`, or -1. A higher score is a better match.
 
         Rows are infrared items and columns are visible classes. A method that matches clusters also asks the other
-        way round. An assigner with `augmented = True` gets a second matrix, from channel-augmented visible images.
+        way round. Three class attributes ask for more:
+
+        - with `uses_features = True`, it is also given `rows` and `columns`, which are `Items`;
+        - with `augmented = True`, it is given a second matrix of scores, from channel-augmented visible images;
+        - with `soft = True`, it returns (rows, columns) weights of 0 or more, and a row of zeros matches nothing.
         """
 
 
@@ -28,7 +60,7 @@ class TrueAssigner:
     """Links by the data set's own identities: the supervised setting."""
 
     def read(self, dataset: Dataset, visible_labels: Tensor) -> Tensor:
-        """For each infrared image, the visible class that holds most images of its person, or -1."""
+        """Return, for each infrared image, the visible class that holds most images of its person, or -1."""
         visible, infrared = (TrueLabeler().read(dataset, modality) for modality in ("visible", "infrared"))
         people = int(max(visible.max(), infrared.max())) + 1
         # The one entry after the people's is -1, and serves the images of unknown people.
@@ -39,10 +71,28 @@ def needs_augmented_scores(assigner: object) -> bool:
     return getattr(assigner, "augmented", False) is True
 
 
-def call_assigner(assigner: Assigner, scores: Tensor, *augmented: Tensor) -> Tensor:
-    """The assigner's answer, checked."""
+def needs_features(assigner: object) -> bool:
+    return getattr(assigner, "uses_features", False) is True
+
+
+def is_soft(assigner: object) -> bool:
+    return getattr(assigner, "soft", False) is True
+
+
+def call_assigner(assigner: Assigner, scores: Tensor, *augmented: Tensor, **items: Items) -> Assignment:
+    """Call the assigner, with `rows` and `columns` if it needs them, and check its answer."""
     name = f"The targets from {type(assigner).__name__}"
-    targets = integers(assigner(scores, *augmented), name, len(scores)).to(scores.device)
+    answer = assigner(scores, *augmented, **(items if needs_features(assigner) else {}))
+    if is_soft(assigner):
+        weights = matrix(answer, name).detach().to(scores.device)
+        if weights.shape != scores.shape or weights.min() < 0:
+            raise UsageError(f"{name} must be weights of 0 or more, in the scores' shape {tuple(scores.shape)}.")
+        matched = weights.any(dim=1)
+        shares = weights / weights.sum(dim=1).where(matched, 1)[:, None]
+        return Assignment(weights.argmax(dim=1).where(matched, -1), shares.float())
+    if getattr(answer, "shape", None) == scores.shape:
+        raise UsageError(f"{name} are a matrix. To return soft targets, give its class the attribute `soft = True`.")
+    targets = integers(answer, name, len(scores)).to(scores.device)
     if targets.min() < -1 or targets.max() >= scores.shape[1]:
         raise UsageError(f"{name} must be from -1 to {scores.shape[1] - 1}, not {targets.min()} to {targets.max()}.")
-    return targets
+    return Assignment(targets)

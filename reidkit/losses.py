@@ -19,24 +19,34 @@ Loss = Annotated[Callable[[Tensor, Tensor], Tensor], Kind("loss")]
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """Cross-entropy of logits. Classes whose logit is -inf are unused, and take no share of the smoothing."""
+    """The mean cross-entropy of (N, classes) logits, with label smoothing (Szegedy et al., CVPR 2016).
+
+    The labels are (N,) classes, or an (N, classes) tensor of soft targets in which an outlier's row is zero.
+    Classes whose logit is -inf are unused, and take no share of the smoothing.
+    """
 
     smoothing: Fraction = 0.0
 
     def __call__(self, logits: Array, labels: Integers) -> Tensor:
         log_probabilities = widened(logits).log_softmax(dim=1)
-        labels = labels_for(log_probabilities, labels)
-        losses = F.nll_loss(log_probabilities, labels, ignore_index=-1, reduction="none")
+        if isinstance(labels, Tensor) and labels.is_floating_point() and labels.shape == log_probabilities.shape:
+            losses, known = -(labels * log_probabilities.where(labels > 0, 0)).sum(dim=1), labels.any(dim=1)
+        else:
+            classes = labels_for(log_probabilities, labels)
+            losses, known = F.nll_loss(log_probabilities, classes, ignore_index=-1, reduction="none"), classes >= 0
         if self.smoothing:
             unused = log_probabilities.isneginf()
             uniform = -log_probabilities.masked_fill(unused, 0).sum(dim=1) / (~unused).sum(dim=1)
             losses = (1 - self.smoothing) * losses + self.smoothing * uniform
-        return masked_mean(losses, labels >= 0)
+        return masked_mean(losses, known)
 
 
 @dataclass(frozen=True)
 class Triplet:
-    """Batch-hard triplet loss on Euclidean distances (Hermans et al., 2017)."""
+    """The batch-hard triplet loss of (N, width) features with (N,) labels (Hermans et al., 2017).
+
+    It is the mean over anchors of max(0, margin + farthest positive - nearest negative), in Euclidean distances.
+    """
 
     margin: Weight = 0.3
 
@@ -49,7 +59,7 @@ class Triplet:
 
 
 def pairwise_distances(features: Array) -> Tensor:
-    """Euclidean distances in at least float32, floored so that the gradient stays finite at zero."""
+    """Return the (N, N) Euclidean distances in at least float32, floored so that the gradient stays finite at zero."""
     rows = widened(features)
     gram = products(rows, rows)
     lengths = gram.diagonal()
@@ -57,11 +67,11 @@ def pairwise_distances(features: Array) -> Tensor:
 
 
 def pair_masks(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The (N, N) masks of the positive pairs and of the negative pairs. An outlier is in neither."""
+    """Return the (N, N) masks of the positive pairs and of the negative pairs. An outlier is in neither."""
     same, known = labels[:, None] == labels, (labels[:, None] >= 0) & (labels >= 0)
     return same & known, ~same & known
 
 
 def masked_mean(values: Tensor, kept: Tensor) -> Tensor:
-    """The mean of the kept values, or zero if there are none."""
+    """Return the mean of the kept values, or zero if there are none."""
     return values.where(kept, 0).sum() / kept.sum().clamp(min=1)

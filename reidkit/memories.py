@@ -18,8 +18,10 @@ UpdateRule = Literal["each", "hard", "mean"]
 
 
 class ClusterMemory(nn.Module):
-    """One row for each cluster (Dai et al., Cluster Contrast, ACCV 2022).
+    """Keeps one unit row for each cluster (Dai et al., Cluster Contrast, ACCV 2022).
 
+    Called with (N, width) features and (N,) labels, it returns the cross-entropy of their cosines to the rows,
+    divided by `temperature`. `update` makes a row unit(momentum * row + (1 - momentum) * feature).
     The bank has `capacity` rows and a mask of those in use, so its shape outlives any number of clusters.
     """
 
@@ -33,10 +35,12 @@ class ClusterMemory(nn.Module):
 
     @torch.no_grad()
     def reset(self, centroids: Array) -> None:
+        """Refill the bank in place from (clusters, width) unit rows."""
         self.bank.zero_()[: len(centroids)] = widened(centroids)
         self.active.zero_()[: len(centroids)] = True
 
     def logits(self, features: Array) -> Tensor:
+        """Return (N, capacity) logits, which are -inf for the rows that are not in use."""
         similarities = products(F.normalize(widened(features).to(self.bank), dim=1), self.bank)
         return (similarities / self.temperature).masked_fill(~self.active, -torch.inf)
 
@@ -57,8 +61,9 @@ class ClusterMemory(nn.Module):
 
 
 class HybridMemory(nn.Module):
-    """One row for each image, read through the mean of each label's rows (Ge et al., SpCL, NeurIPS 2020).
+    """Keeps one row for each image, and reads each label as the mean of its rows (Ge et al., SpCL, NeurIPS 2020).
 
+    Called with (N, width) features and their (N,) rows, it returns the unified contrastive loss.
     Features are unit rows. Labels lie in range(size), and may have gaps. An image labelled -1 is a class of its own.
     """
 
@@ -85,6 +90,17 @@ class HybridMemory(nn.Module):
     def update(self, features: Array, rows: Integers) -> None:
         features, rows = batch_for(self.bank, features, rows)
         write_in_order(self.bank, rows, features, self.momentum)
+
+
+def update_with_hardest(means: ClusterMemory, hard: ClusterMemory, features: Array, labels: Integers) -> None:
+    """Update a pair of memories from (N, width) features with (N,) labels, as ASM and BMIL do.
+
+    Each cluster's row in `hard` moves towards the sample that is least like its row in `means`. Then `means` moves
+    by its own rule. Both use the momentum of `means`.
+    """
+    features, labels = batch_for(means.bank, features, labels)
+    write_once(hard.bank, labels, least_similar(means.bank, labels, F.normalize(features, dim=1)), means.momentum)
+    means.update(features, labels)
 
 
 def _sizes(labels: Tensor) -> Tensor:

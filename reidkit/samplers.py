@@ -13,7 +13,7 @@ from torch import Tensor
 
 from reidkit.errors import UsageError
 from reidkit.options import Count, Kind
-from reidkit.utils.arrays import Integers, integers
+from reidkit.utils.arrays import Integers, as_tensor, integers
 
 logger = logging.getLogger(__name__)
 
@@ -21,15 +21,16 @@ Several = Annotated[int, Field(ge=2)]
 
 
 class EpochSampler(Protocol):
-    def __call__(self, labels: Tensor, cameras: Tensor, steps: int, rng: np.random.Generator) -> Tensor: ...
-
-
-Sampler = Annotated[EpochSampler, Kind("sampler")]
+    def __call__(self, labels: Tensor, cameras: Tensor, steps: int, rng: np.random.Generator, /) -> Tensor:
+        """From the (images,) labels and cameras, draw a (steps, batch) tensor of image indices."""
 
 
 @dataclass(frozen=True)
 class CrossCameraSampler:
-    """For each label in turn, one anchor and then `instances - 1` of its images from other cameras."""
+    """Draws, for each label in turn, one anchor and then `instances - 1` of its images from other cameras.
+
+    It is the sampler of SpCL (Ge et al., NeurIPS 2020) and of its successors.
+    """
 
     batch_size: Several = 64
     instances: Count = 4
@@ -83,14 +84,14 @@ class Pairs(NamedTuple):
 
 @dataclass(frozen=True)
 class PairedSampler:
-    """Batches of `classes` distinct classes, each with `instances` visible and as many infrared images."""
+    """Draws batches of `classes` distinct classes, each with `instances` visible and as many infrared images."""
 
     classes: Several = 4
     instances: Count = 8
 
     @property
     def batch_size(self) -> int:
-        """For one modality."""
+        """The number of images of one modality in a batch."""
         return self.classes * self.instances
 
     def __call__(
@@ -143,6 +144,54 @@ class PairedSampler:
 
     def _labels(self, slots: np.ndarray) -> Tensor:
         return torch.from_numpy(slots.repeat(self.instances, axis=1))
+
+
+Sampler = Annotated[EpochSampler | PairedSampler, Kind("sampler")]
+
+
+def draw_images(sampler: Sampler, labels: Tensor, cameras: Tensor, steps: int, rng: np.random.Generator) -> Tensor:
+    """Draw one modality's (steps, batch) image indices with any sampler, and check them."""
+    if isinstance(sampler, PairedSampler):
+        return sampler(labels, labels, steps, rng).visible
+    name = f"The indices from {type(sampler).__name__}"
+    drawn = as_tensor(sampler(labels.to("cpu", copy=True), cameras.clone(), steps, rng)).cpu()
+    if drawn.ndim != 2 or len(drawn) != steps or drawn.numel() == 0:
+        raise UsageError(f"{name} must have the shape ({steps} steps, batch), not {tuple(drawn.shape)}.")
+    indices = integers(drawn.flatten(), name)
+    if indices.min() < 0 or indices.max() >= len(labels) or (labels.cpu()[indices] < 0).any():
+        raise UsageError(f"{name} must be from 0 to {len(labels) - 1}, and leave out the outliers, labelled -1.")
+    return indices.view(steps, -1)
+
+
+def draw_pairs(
+    sampler: Sampler,
+    visible: Tensor,
+    cameras: Tensor,
+    infrared: Tensor,
+    steps: int,
+    rng: np.random.Generator,
+    *,
+    cycled: bool = True,
+) -> Pairs:
+    """Draw both modalities with any sampler, from their labels and the visible cameras.
+
+    A sampler of one modality draws the visible images, and each then gets an infrared image of its class.
+    """
+    if isinstance(sampler, PairedSampler):
+        return sampler(visible, infrared, steps, rng, cycled=cycled)
+    visible, pools = visible.cpu(), members_by_label(infrared)
+    indices = draw_images(sampler, visible.where(torch.isin(visible, infrared.cpu()), -1), cameras, steps, rng)
+    partners = np.empty(indices.numel(), dtype=np.int64)
+    for label, places in members_by_label(visible[indices].flatten()).items():
+        partners[places] = _cycle(pools[label], len(places), rng)
+    return Pairs(indices, torch.from_numpy(partners).view_as(indices), visible[indices])
+
+
+def batch_size_of(sampler: Sampler, labels: Tensor, cameras: Tensor) -> int:
+    """Return the images of one modality in a batch. A sampler with no `batch_size` is asked for one batch."""
+    if hasattr(sampler, "batch_size"):
+        return sampler.batch_size
+    return draw_images(sampler, labels, cameras, 1, np.random.default_rng(0)).shape[1]
 
 
 def members_by_label(labels: Integers) -> dict[int, np.ndarray]:

@@ -1,30 +1,44 @@
 """Contract checks for plugins' own tests. Each raises an AssertionError that says what is wrong."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import count, zip_longest
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.assigners import Assigner, call_assigner, needs_augmented_scores
-from reidkit.config import configure, read_layers, read_overrides
+from reidkit.assigners import Assigner, Items, NoAssigner, TrueAssigner, call_assigner, needs_augmented_scores
+from reidkit.config import Experiment, Overrides, configure, read_layers, read_overrides
 from reidkit.config.listing import describe_component
-from reidkit.data import MODALITIES
+from reidkit.data import MODALITIES, ImageSet
 from reidkit.errors import UsageError
 from reidkit.evaluation import label_quality
-from reidkit.labeling import Labeler, Samples, call_labeler
-from reidkit.registry import KINDS, Registry
+from reidkit.labeling import Labeler, Samples, TrueLabeler, call_labeler
+from reidkit.labels import renumber
+from reidkit.methods import Handover
+from reidkit.registry import KINDS, Factory, Registry
+from reidkit.training import Method, Stage
+from reidkit.training.checkpoint import Checkpoint
+from reidkit.training.loop import Loop
+from reidkit.training.recording import Recording
 from reidkit.utils.device import Runtime
 
-__all__ = ["check_assigner", "check_labeler", "check_plugin"]
+__all__ = ["check_assigner", "check_labeler", "check_method", "check_plugin"]
 
 PEOPLE, IMAGES_EACH, WIDTH = 8, 32, 64
+MINIATURE = (
+    *("data.name=toy", "data.scale=tiny", "data.size=[32,16]", "model.backbone=resnet18", "model.weights=none"),
+    *("device=cpu", "precision=fp32", "train.epochs=3", "train.steps=2"),
+)
 
 
 def check_labeler(make: Callable[[], Labeler], *, device: str = "auto") -> None:
-    """`make` returns a new plain labeler. A class whose options all have defaults will do."""
+    """Check the plain labeler that `make` returns. A class whose options all have defaults will do."""
     runtime, generator = Runtime.select(device), torch.Generator().manual_seed(0)
     people = torch.arange(PEOPLE).repeat(IMAGES_EACH)
     noise = 0.1 * torch.randn(len(people), WIDTH, generator=generator)
@@ -46,7 +60,7 @@ def check_labeler(make: Callable[[], Labeler], *, device: str = "auto") -> None:
 
 
 def check_assigner(make: Callable[[], Assigner], *, device: str = "auto") -> None:
-    """`make` returns a new assigner. It gets cosines, as under ASM and PGM, and log-probabilities, as under OTLA."""
+    """Check the assigner that `make` returns, on cosines as under ASM and PGM, and on OTLA's log-probabilities."""
     runtime, generator = Runtime.select(device), torch.Generator().manual_seed(0)
     right = torch.randperm(PEOPLE, generator=generator)
     obvious = 0.8 * F.one_hot(right) + 0.1 * torch.rand(PEOPLE, PEOPLE, generator=generator)
@@ -65,8 +79,35 @@ def check_assigner(make: Callable[[], Assigner], *, device: str = "auto") -> Non
                 _require(targets.cpu().equal(right), f"On {where} it gives {targets.tolist()}, not {right.tolist()}.")
 
 
+def check_method(method: Factory | str, overrides: Overrides = (), *, registry: Registry | None = None) -> None:
+    """Check on a CPU that a method's step could be recorded once and replayed, as it is on a GPU.
+
+    `method` is a class, or a registered name. It trains for three epochs of two steps on 96 drawn images, with the
+    `overrides`, and with a labeler that finds fewer clusters each time. The check fails if a step reads a value back
+    to the host, if its shapes or Python numbers change, or if a tensor that it uses has been replaced.
+    """
+    registry = registry or Registry.discover()
+    if not isinstance(name := method, str):
+        registry.add("method", name := f"{method.__name__}-{id(method)}", method)
+    factory = registry.get("method", name).factory
+    labeler = [] if getattr(getattr(factory, "needs", None), "labeler", None) else ["labeler.name=truth"]
+    layers = [read_overrides([*MINIATURE, f"method.name={name}", *labeler]), read_overrides(overrides)]
+    experiment = configure(layers, registry)
+    runtime, options, length = experiment.runtime, experiment.last_procedure, experiment.config.train
+    with runtime.borrowed(), tempfile.TemporaryDirectory() as folder:
+        runtime.reseed("check")
+        dataset, encoder = experiment.read_data(), partial(experiment.encoder, options.model)
+        images = {
+            each: ImageSet.load(dataset.root, dataset.training(each), options.preprocessing, runtime.device)
+            for each in MODALITIES
+        }
+        loop = _CheckingLoop(runtime, _Scratch(Path(folder)), compile=False)
+        stage = Stage("train", options.optimizer, length.epochs, length.steps, images.__getitem__, encoder, loop)
+        experiment.train_method(stage, _handover(experiment))
+
+
 def check_plugin(module: Any) -> None:
-    """The module's hook runs, and its names are free. Its labelers and assigners can be chosen in a config."""
+    """Check that the module's hook runs, that its names are free, and that a config can choose its components."""
     installed, own = Registry.discover(), Registry()
     own.install(module, module.__name__)
     components = [component for kind in KINDS for component in own.components(kind)]
@@ -88,7 +129,71 @@ def check_plugin(module: Any) -> None:
 
 
 def _assign(assigner: Assigner, scores: Tensor) -> Tensor:
-    return call_assigner(assigner, scores, *([scores] if needs_augmented_scores(assigner) else []))
+    # Each column is an axis, so that the features tell the same story as the scores.
+    sides = F.normalize(scores - scores.mean(dim=1, keepdim=True)).float(), torch.eye(scores.shape[1]).to(scores.device)
+    rows, columns = (
+        Items(features, torch.eye(2).to(features)[side].repeat(len(features), 1), MODALITIES[1 - side])
+        for side, features in enumerate(sides)
+    )
+    augmented = [scores] if needs_augmented_scores(assigner) else []
+    return call_assigner(assigner, scores, *augmented, rows=rows, columns=columns).targets
+
+
+def _handover(experiment: Experiment) -> Handover:
+    if experiment.labeler is None:
+        return Handover({})
+    dataset, assigner, calls = experiment.read_data(), experiment.assigner, count()
+    labels = {each: renumber(TrueLabeler().read(dataset, each)) for each in MODALITIES}
+
+    def dwindling(features: Tensor, samples: Samples) -> Tensor:
+        return labels[samples.modality].clamp(max=max(2, PEOPLE - 1 - next(calls) // 2))
+
+    handover = Handover({each: labels[each] for each in experiment.method.modalities}, labeler=dwindling)
+    if isinstance(assigner, TrueAssigner):
+        return replace(handover, true_classes=assigner.read(dataset, labels["visible"]))
+    return handover if isinstance(assigner, NoAssigner) else replace(handover, assigner=assigner)
+
+
+class _Scratch:
+    """An observer that keeps nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def checkpoint(self, stage: str) -> Checkpoint:
+        return Checkpoint(self.folder / stage, "")
+
+    def inspect(self, method: Method, epoch: int | None) -> dict[str, Any]:
+        return {}
+
+    def record(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+
+class _CheckingLoop(Loop):
+    def replayable(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Record every call, and compare it with the first."""
+        first: list[Recording] = []
+
+        def checked(inputs: Any) -> Tensor:
+            recording = Recording(function, inputs)
+            if not first:
+                first.append(recording)
+            for was, now in zip_longest(first[0].outline(), recording.outline()):
+                _require(was == now, f"A shape, a number or a branch changes between steps: {was} became {now}.")
+            for before, after in zip(first[0].state(), recording.state(), strict=True):
+                if before.data_ptr() != after.data_ptr():
+                    name = next(_names(after, getattr(function, "method", None)), f"A tensor of {list(after.shape)}")
+                    raise AssertionError(f"{name} was replaced between steps. Refill it in place, as with `copy_`.")
+            return recording.output
+
+        return checked
+
+
+def _names(tensor: Tensor, method: Method | None) -> Iterator[str]:
+    for prefix, module in method.named_modules() if method else ():
+        held = {**vars(module), **dict(module.named_buffers(recurse=False))}
+        yield from (f"`{prefix}.{name}`".replace("`.", "`") for name, value in held.items() if value is tensor)
 
 
 def _repeatable(runtime: Runtime, case: str, make: Callable[[], Any], call: Callable[[Any], Tensor]) -> Tensor:

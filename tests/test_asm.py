@@ -9,11 +9,11 @@ import references
 from reidkit.labels import least_typical
 from reidkit.memories import ClusterMemory
 from reidkit.utils import arrays
-from reidkit_asm import AugmentedMatching, ProgressiveMatching
+from reidkit_asm import ADCA, AugmentedMatching, ProgressiveMatching
 from reidkit_asm.adca import count_votes, greedy_pairs
-from reidkit_asm.asm import SoftenedContrast, SoftLabels
+from reidkit_asm.asm import ASM, SoftLabels
 from reidkit_asm.linking import OTHER, matched_loss
-from reidkit_asm.pgm import AlternateContrast
+from reidkit_asm.pgm import PGM
 from support import assert_near, blobs, combination
 
 PLAIN = torch.tensor([[0.6, 0.5], [0.5, 0.45], [0.1, 0.4]])
@@ -99,7 +99,7 @@ def contrast(state, modality, features, targets):
 
 
 def test_pgm_trains_one_direction_an_epoch_and_writes_across_first(train, monkeypatch):
-    steps = steps_of(AlternateContrast, train, monkeypatch, *combination("dbscan", "pgm"), "method.memory.rule=each")
+    steps = steps_of(PGM, train, monkeypatch, *combination("dbscan", "pgm"), "method.memory.rule=each")
     for number, (before, encoded, losses, after) in enumerate(steps):
         turn = number // 2 % 2
         anchor, other = list(OTHER.items())[turn]
@@ -114,7 +114,7 @@ def test_pgm_trains_one_direction_an_epoch_and_writes_across_first(train, monkey
 
 
 def test_asm_follows_its_formulas_on_frozen_labels(train, monkeypatch):
-    steps = steps_of(SoftenedContrast, train, monkeypatch, *combination("dbscan", "asm"))
+    steps = steps_of(ASM, train, monkeypatch, *combination("dbscan", "asm"))
     for before, encoded, losses, after in steps:
         soft = hard = 0
         for index, (modality, other) in enumerate(OTHER.items()):
@@ -132,3 +132,25 @@ def test_asm_follows_its_formulas_on_frozen_labels(train, monkeypatch):
             assert_near(after[f"{modality}.memory.bank"], references.writes(centres, clusters, means, 0.2))
         assert_near(torch.stack([losses["soft"], losses["hard"]]), torch.stack([soft, hard]), 1e-4)
     assert len(encoded["visible"][0]) == 2 * len(encoded["infrared"][0])
+
+
+def test_adca_blends_each_joined_visible_row_towards_its_infrared_one(train, monkeypatch):
+    plan, joined = ADCA.plan, []
+
+    def spy(self, *arguments):
+        features, drawn = self.extract(), plan(self, *arguments)
+        (visible, infrared), (first, second) = self.modalities.values(), features.values()
+        rows, columns = (
+            torch.stack([F.normalize(each[labels == k].mean(dim=0), dim=0) for k in range(8)])
+            for each, labels in ((first, visible.labels), (second, infrared.labels))
+        )
+        for row, column in greedy_pairs(count_votes(first, visible.labels, second, infrared.labels, 0.5)):
+            rows[row] = 0.1 * rows[row] + 0.9 * columns[column]
+            joined.append(row)
+        assert_near(visible.memory.bank[:8], rows)
+        assert_near(infrared.memory.bank[:8], columns)
+        return drawn
+
+    monkeypatch.setattr(ADCA, "plan", spy)
+    train(*combination("truth", "adca"), "labeler.epochs=0", "train.epochs=2")
+    assert len(joined) >= 8

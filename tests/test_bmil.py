@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 import references
 from reidkit.utils import arrays
 from reidkit_bmil import PrototypeMemory, balanced_graph
-from reidkit_bmil.training import GlobalContrast
+from reidkit_bmil.training import BMIL
 from support import assert_near, blobs, combination, dense, log
 
 
@@ -52,10 +52,31 @@ def test_the_global_loss_and_update_match_their_formulas(candidates):
 
 
 def test_an_iteration_is_two_optimiser_steps_and_the_halves_are_disjoint(train, monkeypatch):
-    monkeypatch.setattr(GlobalContrast, "finish", lambda self: None)
+    monkeypatch.setattr(BMIL, "finish", lambda self: None)
     run = train(*combination("dbscan", "bmil"))
     state = load_file(run / "checkpoints" / "train.safetensors")
     assert state["adam.encoder.neck.weight.step"] == 2 * 3 * 2
     own, joint = state["method.visible.labels"] >= 0, state["method.global_labels"][:64] >= 0
     assert own.any() and joint.any() and not (own & joint).any()
     assert log(run, "train")[0]["loss/global"] > 0
+
+
+@pytest.mark.parametrize("hinge", [0.2, 50])
+def test_only_the_loss_against_the_means_is_hinged(train, monkeypatch, hinge):
+    forward, losses = BMIL.forward, []
+
+    def spy(self, batch):
+        output = forward(self, batch)
+        for name, stream in self.modalities.items():
+            (features, labels), active = output.features[name], stream.memory.active
+            mean, hard = (
+                F.cross_entropy(F.normalize(features) @ each.bank[active].T / 0.05, labels).item()
+                for each in (stream.memory, self.hard[name])
+            )
+            assert_near(output.losses[name], (hard + max(0, mean - hinge)) / 2, 1e-4)
+            losses.append((mean, hard))
+        return output
+
+    monkeypatch.setattr(BMIL, "forward", spy)
+    train(*combination("truth", "bmil"), "labeler.epochs=0", "train.epochs=1", f"method.hinge={hinge}")
+    assert 0.2 < losses[-1][0] < 50 and abs(losses[-1][0] - losses[-1][1]) > 1e-3

@@ -3,10 +3,9 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from reidkit.training import graphs, loop
+from reidkit.training.recording import Recording
 from reidkit.training.step import worth_compiling
 from support import CLUSTERING, PAIRS, SOURCE, assert_near, combination, log, same_weights, weights
 
@@ -15,40 +14,16 @@ each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 LONGER = ["labeler.epochs=3", "labeler.steps=4", "train.steps=4", "labeler.optimizer.lr=0.01"]
 
 
-class RecordedGraph(TorchDispatchMode):
-    """A CUDA graph's rules on a CPU: the same kernels are run again on the same tensors, and no Python runs."""
-
+class RecordedGraph:
     def __init__(self, function):
-        super().__init__()
-        self.function, self.calls, self.kernels = function, 0, []
-
-    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
-        varies = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(kernel.tags)
-        if kernel in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):
-            varies = any(index is not None and index.dtype == torch.bool for index in args[1])
-        assert not varies, f"{kernel} reads a value back to the host"
-        result = kernel(*args, **(kwargs or {}))
-        if kernel.namespace == "aten":
-            self.kernels.append((kernel, args, kwargs or {}, result))
-        return result
+        self.function, self.calls = function, 0
 
     def __call__(self, inputs):
         self.calls += 1
-        if self.calls == 1:
-            self.inputs = inputs
-            with self:
-                self.output = self.function(inputs)
-            return self.output
-        fresh = dict(zip(map(id, tree_leaves(self.inputs)), tree_leaves(inputs), strict=True))
-        with torch.no_grad():
-            for kernel, args, kwargs, result in self.kernels:
-                args, kwargs = tree_map(lambda value: fresh.get(id(value), value), (args, kwargs))
-                fresh.update(
-                    (id(old), new)
-                    for old, new in zip(tree_leaves(result), tree_leaves(kernel(*args, **kwargs)), strict=True)
-                    if torch.is_tensor(old)
-                )
-        return fresh[id(self.output)]
+        if self.calls > 1:
+            return self.recording.replay(inputs)
+        self.recording = Recording(self.function, inputs)
+        return self.recording.output
 
 
 def cluster_counts(run):

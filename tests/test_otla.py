@@ -7,7 +7,7 @@ import references
 from reidkit import UsageError
 from reidkit.labeling import TrueLabeler
 from reidkit_otla import OTLA, OptimalTransport, prediction_alignment, reversal_coefficient, reverse_gradient, sinkhorn
-from reidkit_otla.method import TransportTraining, log_mean_probabilities
+from reidkit_otla.method import log_mean_probabilities
 from support import assert_near, log
 
 
@@ -103,7 +103,7 @@ def test_the_total_is_the_papers_weighted_sum_and_an_epoch_covers_the_larger_mod
 
 
 def test_the_modality_loss_is_binary_cross_entropy_with_visible_as_one(train, monkeypatch):
-    forward, checked = TransportTraining.forward, []
+    forward, checked = OTLA.forward, []
 
     def spy(self, batch):
         logits = []
@@ -113,14 +113,14 @@ def test_the_modality_loss_is_binary_cross_entropy_with_visible_as_one(train, mo
         checked.append(output.losses["modality"] - F.binary_cross_entropy(logits[0].sigmoid(), targets))
         return output
 
-    monkeypatch.setattr(TransportTraining, "forward", spy)
+    monkeypatch.setattr(OTLA, "forward", spy)
     train("labeler.name=truth")
     assert_near(torch.stack(checked), torch.zeros(6))
 
 
 @pytest.mark.parametrize("order", ["draw_first", "assign_first"])
 def test_labels_lag_one_epoch_only_in_the_released_order(train, monkeypatch, order):
-    plan, epochs = TransportTraining.plan, []
+    plan, epochs = OTLA.plan, []
 
     def spy(self, *args):
         before, running = self.infrared_labels.clone(), self.encoder.neck.running_mean.clone()
@@ -131,15 +131,15 @@ def test_labels_lag_one_epoch_only_in_the_released_order(train, monkeypatch, ord
         assert torch.equal(running, self.encoder.neck.running_mean)
         return draws
 
-    monkeypatch.setattr(TransportTraining, "plan", spy)
+    monkeypatch.setattr(OTLA, "plan", spy)
     train("labeler.name=truth", f"method.order={order}", "train.steps=1", "method.sampler.instances=3")
     follows_old, follows_new = zip(*epochs, strict=True)
     assert (follows_old if order == "draw_first" else follows_new) == (order == "assign_first", True, True)
 
 
 def test_an_epoch_does_not_count_visible_outliers(train, monkeypatch):
-    read, planned, plan = TrueLabeler.read, [], TransportTraining.plan
+    read, planned, plan = TrueLabeler.read, [], OTLA.plan
     monkeypatch.setattr(TrueLabeler, "read", lambda *args: read(*args).where(read(*args) < 5, -1))
-    monkeypatch.setattr(TransportTraining, "plan", lambda *args: planned.append(args[2]) or plan(*args))
+    monkeypatch.setattr(OTLA, "plan", lambda *args: planned.append(args[2]) or plan(*args))
     train("labeler.name=truth", "train.steps=null", "train.epochs=1", "method.sampler.instances=2")
     assert planned == [5 * 8 // 8 + 1]

@@ -27,7 +27,7 @@ def test_built_in_plugins_load_through_entry_points():
 
 
 def test_the_docs_labeler_trains_from_a_package_of_its_own(tmp_path, toy_root):
-    page = (REPOSITORY / "docs" / "plugins.md").read_text()
+    page = (REPOSITORY / "docs" / "plugins.md").read_text().partition("## A labeler, as a package")[2]
     for language, name in (("toml", "pyproject.toml"), ("python", "my_labeler.py")):
         (tmp_path / name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1])
     install = ["install", "-q", "--no-deps", "--no-build-isolation", "--no-index", "--target", "site", "."]

@@ -11,7 +11,7 @@ from torch import nn
 
 from reidkit.data import Dataset, Record
 from reidkit.training import Stage
-from reidkit_otla.method import TransportTraining
+from reidkit_otla.method import OTLA
 
 
 def reachable(start):
@@ -39,7 +39,7 @@ def test_no_attribute_of_a_stage_leads_to_the_identities(train, monkeypatch):
 
 @pytest.mark.parametrize("first", [torch.zeros(()), torch.zeros(0), None])
 def test_a_buffer_that_is_rebound_is_stored_and_restored(train, monkeypatch, first):
-    build, plan, grows = TransportTraining.__init__, TransportTraining.plan, first is None or first.ndim == 1
+    build, plan, grows = OTLA.__init__, OTLA.plan, first is None or first.ndim == 1
 
     def built(self, *args):
         build(self, *args)
@@ -51,8 +51,8 @@ def test_a_buffer_that_is_rebound_is_stored_and_restored(train, monkeypatch, fir
         self.extra.seen = torch.cat([seen, torch.tensor([epoch + 1.0])]) if grows else seen + epoch + 1
         return plan(self, epoch, *args)
 
-    monkeypatch.setattr(TransportTraining, "__init__", built)
-    monkeypatch.setattr(TransportTraining, "plan", planned)
+    monkeypatch.setattr(OTLA, "__init__", built)
+    monkeypatch.setattr(OTLA, "plan", planned)
     train("labeler.name=truth", "train.epochs=2")
     stored = load_file(train("labeler.name=truth", "train.epochs=3", resume=True) / "checkpoints/train.safetensors")
     assert [stored[name].tolist() for name in stored if name.endswith("extra.seen")] == [[1, 2, 3] if grows else 6]

@@ -15,7 +15,7 @@ from reidkit.inference import Model
 from reidkit.models import resnet18
 from reidkit.training.checkpoint import Checkpoint
 from reidkit.utils.device import Runtime
-from reidkit_otla.method import TransportTraining
+from reidkit_otla.method import OTLA
 from support import (
     CLUSTERING,
     PAIRS,
@@ -179,7 +179,7 @@ def test_a_run_is_never_overwritten_or_continued_as_something_else(train, toy_ro
 
 
 def test_a_nan_loss_is_named_and_the_last_good_checkpoint_is_kept(train, monkeypatch):
-    forward = TransportTraining.forward
+    forward = OTLA.forward
 
     def spoiled(self, batch):
         output = forward(self, batch)
@@ -187,7 +187,7 @@ def test_a_nan_loss_is_named_and_the_last_good_checkpoint_is_kept(train, monkeyp
         return output
 
     with monkeypatch.context() as patch, pytest.raises(UsageError, match=r"loss/modality became NaN.*epoch 1, step 1"):
-        patch.setattr(TransportTraining, "forward", spoiled)
+        patch.setattr(OTLA, "forward", spoiled)
         train("labeler.name=truth")
     assert same_weights(train("labeler.name=truth", resume=True), train("labeler.name=truth", name="clean"))
 

@@ -1,7 +1,7 @@
 """ADCA: cross-modality memory aggregation."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -9,36 +9,39 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from reidkit.augmentation import View
-from reidkit.crossmodal import Handover
 from reidkit.labels import cluster_count
+from reidkit.methods import Handover, Needs
 from reidkit.methods.cluster_contrast import TwoStreamTraining, two_stream_view
-from reidkit.methods.two_stream import TwoStreamContrast, TwoStreamMethod
+from reidkit.methods.two_stream import TwoStreamContrast
 from reidkit.models import Architecture
 from reidkit.options import Fraction
-from reidkit.training import Method, Plan, Stage
+from reidkit.training import Plan, Stage
 from reidkit.utils.arrays import row_blocks
 
 MODEL = replace(TwoStreamTraining.model, non_local=0)
 AUGMENTED_VIEW = two_stream_view(jitter=False, channels="channel_exchange")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ADCA(TwoStreamMethod):
-    """ADCA: each epoch, a visible cluster's memory is pulled to the infrared one that its images vote for."""
+class ADCA(TwoStreamContrast):
+    """ADCA: each epoch, a visible cluster's memory is pulled to the infrared one that its images vote for.
 
-    model: Architecture = MODEL
-    augmented_view: View = AUGMENTED_VIEW
-    vote_threshold: Annotated[float, Field(ge=-1, le=1)] = 0.5
-    infrared_share: Fraction = 0.9
-    self_training: ClassVar[TwoStreamTraining] = TwoStreamTraining(model=MODEL, augmented_view=AUGMENTED_VIEW)
+    A pair of images votes when its cosine reaches `vote_threshold`. For each pair of clusters that the votes join,
+    the visible row becomes (1 - infrared_share) * visible + infrared_share * infrared (Yang et al., ACM MM 2022).
+    """
 
-    def train(self, stage: Stage, handover: Handover) -> Method:
-        return stage.fit(AggregatedContrast(self, stage, handover))
+    @dataclass(frozen=True, kw_only=True)
+    class Options(TwoStreamTraining):
+        model: Architecture = MODEL
+        augmented_view: View = AUGMENTED_VIEW
+        vote_threshold: Annotated[float, Field(ge=-1, le=1)] = 0.5
+        infrared_share: Fraction = 0.9
 
+    needs = Needs(
+        labeler_weights=True, relabels=True, self_training=TwoStreamTraining(model=MODEL, augmented_view=AUGMENTED_VIEW)
+    )
 
-class AggregatedContrast(TwoStreamContrast):
-    def __init__(self, options: ADCA, stage: Stage, handover: Handover) -> None:
-        super().__init__(options, stage, handover, handover.relabeler())
+    def __init__(self, options: Options, stage: Stage, handover: Handover) -> None:
+        super().__init__(options, stage, handover)
         self.options = options
         self.partners = nn.Buffer(torch.full((len(self.modalities["infrared"].memory.bank),), -1))
         """The visible cluster that each infrared one was joined with."""
@@ -59,7 +62,7 @@ class AggregatedContrast(TwoStreamContrast):
 
 
 def count_votes(first: Tensor, first_labels: Tensor, second: Tensor, second_labels: Tensor, threshold: float) -> Tensor:
-    """For each pair of clusters, how many pairs of their images are at least this similar."""
+    """Count, for each pair of clusters, how many pairs of their images are at least this similar."""
     votes = first_labels.new_zeros(cluster_count(first_labels) + 1, cluster_count(second_labels) + 1)
     for block in row_blocks(len(first), len(second)):
         close = (first[block] @ second.T >= threshold).int()
@@ -69,7 +72,7 @@ def count_votes(first: Tensor, first_labels: Tensor, second: Tensor, second_labe
 
 
 def greedy_pairs(votes: Tensor) -> Tensor:
-    """(row, column) pairs by falling count, with each row and column used at most once."""
+    """Return (row, column) pairs by falling count, with each row and column used at most once."""
     candidates = votes.nonzero()
     pairs: dict[int, int] = {}
     taken: set[int] = set()

@@ -1,41 +1,26 @@
 """ASM's second stage. The soft-label update and both losses are reconstructions."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reidkit.crossmodal import Handover
+from reidkit.augmentation import View
 from reidkit.data import MODALITIES
 from reidkit.labeling import FixedLabels
 from reidkit.labels import cluster_count, least_typical
-from reidkit.memories import ClusterMemory, least_similar, write_once
-from reidkit.methods.cluster_contrast import MemoryOptions
+from reidkit.memories import ClusterMemory, update_with_hardest
+from reidkit.methods import Handover
+from reidkit.methods.cluster_contrast import MemoryOptions, TwoStreamTraining
 from reidkit.options import Fraction, Weight
-from reidkit.training import Batch, Method, Output, Plan, Stage
-from reidkit_asm.linking import OTHER, LinkedContrast, Linking, matched_loss
-
-
-@dataclass(frozen=True, kw_only=True)
-class ASM(Linking):
-    """ASM: frozen clusters, matched each epoch, with soft labels that remember the earlier matches."""
-
-    memory: MemoryOptions = MemoryOptions(momentum=0.2, rule="mean")
-    alpha: Fraction = 0.5
-    """The weight of the newest match in a soft label."""
-    soft_weight: Weight = 0.5
-    hard_weight: Weight = 0.5
-    assigner: ClassVar[str] = "asm"
-
-    def train(self, stage: Stage, handover: Handover) -> Method:
-        return stage.fit(SoftenedContrast(self, stage, handover))
+from reidkit.training import Batch, Output, Plan, Stage, Terms
+from reidkit_asm.linking import MATCHING_VIEW, OTHER, LinkedContrast, matched_loss
 
 
 class SoftLabels(nn.Module):
-    """For each cluster, a running mean of its matches among the other modality's clusters."""
+    """Keeps, for each cluster, a running mean of its matches among the other modality's clusters."""
 
     def __init__(self, clusters: int, others: int, alpha: float) -> None:
         super().__init__()
@@ -43,8 +28,9 @@ class SoftLabels(nn.Module):
         self.shares = nn.Buffer(torch.zeros(clusters, others))
         self.likeliest = nn.Buffer(torch.full((clusters,), -1))
 
-    def blend(self, matches: Tensor) -> None:
-        newest = F.one_hot(matches + 1, self.shares.shape[1] + 1)[:, 1:].float()
+    def blend(self, matches: Tensor, shares: Tensor | None = None) -> None:
+        """Take in the newest (clusters,) matches, or a soft assigner's (clusters, others) shares."""
+        newest = F.one_hot(matches + 1, self.shares.shape[1] + 1)[:, 1:].float() if shares is None else shares
         # A first match is taken whole, and a cluster left unmatched keeps what it had.
         rate = torch.where(self.shares.any(dim=1), self.alpha, 1.0) * (matches >= 0)
         self.shares.lerp_(newest, rate[:, None])
@@ -55,11 +41,32 @@ class SoftLabels(nn.Module):
         return F.cross_entropy(logits[:, : self.shares.shape[1]], self.shares[labels])
 
 
-class SoftenedContrast(LinkedContrast):
-    def __init__(self, options: ASM, stage: Stage, handover: Handover) -> None:
+class ASM(LinkedContrast):
+    """ASM: frozen clusters, matched each epoch, with soft labels that remember the earlier matches.
+
+    The term `soft` is the cross-entropy against the other modality's centroids, with the soft labels as targets
+    (Pang et al., ICCV 2025, Eq. 10-13). `hard` is that against its least typical members (Eq. 15-17).
+    """
+
+    @dataclass(frozen=True, kw_only=True)
+    class Options(TwoStreamTraining):
+        memory: MemoryOptions = MemoryOptions(momentum=0.2, rule="mean")
+        alpha: Fraction = 0.5
+        """This is the weight of the newest match in a soft label."""
+        soft_weight: Weight = 0.5
+        hard_weight: Weight = 0.5
+
+        matching_view: View = MATCHING_VIEW
+        """This is how visible images are seen for the augmented centroids."""
+
+        def loss_terms(self) -> Terms:
+            return {**super().loss_terms(), "soft": self.soft_weight, "hard": self.hard_weight}
+
+    needs = replace(LinkedContrast.needs, assigner="asm", relabels=False)
+
+    def __init__(self, options: Options, stage: Stage, handover: Handover) -> None:
         # The labels are frozen, or a soft label's columns would change their meaning.
-        weights = {"soft": options.soft_weight, "hard": options.hard_weight}
-        super().__init__(options, stage, handover, FixedLabels(handover.labels), weights)
+        super().__init__(options, stage, handover, FixedLabels(handover.labels), options.matching_view)
         counts = {modality: cluster_count(handover.labels[modality]) for modality in MODALITIES}
         self.soft = {each: SoftLabels(counts[each], counts[OTHER[each]], options.alpha) for each in MODALITIES}
         self.outlying = {
@@ -70,9 +77,9 @@ class SoftenedContrast(LinkedContrast):
 
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
         features, augmented = self.relabel(), self.augmented_features()
-        self.link(augmented)
+        for labels, assignment in zip(self.soft.values(), self.link(features, augmented), strict=False):
+            labels.blend(*assignment)
         for modality, stream in self.modalities.items():
-            self.soft[modality].blend(self.counterparts(modality)[: len(self.soft[modality].shares)])
             views = [features[modality], augmented] if modality == "visible" else [features[modality]]
             centres = stream.memory.bank[stream.memory.active]
             self.outlying[modality].reset(least_typical(torch.cat(views), stream.labels.repeat(len(views)), centres))
@@ -88,8 +95,4 @@ class SoftenedContrast(LinkedContrast):
 
     def update(self, batch: Batch, output: Output) -> None:
         for modality, stream in self.modalities.items():
-            features, labels = output.features[modality]
-            # Hardness is judged against the centroid, before that moves.
-            hardest = least_similar(stream.memory.bank, labels, F.normalize(features, dim=1))
-            write_once(self.outlying[modality].bank, labels, hardest, stream.memory.momentum)
-        super().update(batch, output)
+            update_with_hardest(stream.memory, self.outlying[modality], *output.features[modality])

@@ -1,43 +1,39 @@
 """What PGM and ASM share: each cluster gets a counterpart in the other modality."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from reidkit.assigners import call_assigner, needs_augmented_scores
+from reidkit.assigners import Assigner, Assignment, Items, call_assigner, needs_augmented_scores
 from reidkit.augmentation import Named, Normalize, View
-from reidkit.crossmodal import Handover
 from reidkit.data import MODALITIES, Modality
 from reidkit.inference import embed
 from reidkit.labeling import Labeler
 from reidkit.labels import centroids, cluster_count, commonest
+from reidkit.methods import Handover
 from reidkit.methods.cluster_contrast import MemoryOptions, TwoStreamTraining, two_stream_view
-from reidkit.methods.two_stream import TwoStreamContrast, TwoStreamMethod
+from reidkit.methods.two_stream import TwoStreamContrast
 from reidkit.training import Stage
 
 OTHER: dict[Modality, Modality] = {"visible": "infrared", "infrared": "visible"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Linking(TwoStreamMethod):
-    matching_view: View = (Normalize(), Named("channel_exchange"))
-    """How visible images are seen for the augmented centroids."""
-
-    augmented_scores: ClassVar[bool] = True
-    self_training: ClassVar[TwoStreamTraining] = TwoStreamTraining(
-        memory=MemoryOptions(momentum=0.2), infrared_view=two_stream_view(jitter=True, channels="adaptive_gray")
-    )
+MATCHING_VIEW: View = (Normalize(), Named("channel_exchange"))
+FIRST_STAGE = TwoStreamTraining(
+    memory=MemoryOptions(momentum=0.2), infrared_view=two_stream_view(jitter=True, channels="adaptive_gray")
+)
 
 
 class LinkedContrast(TwoStreamContrast):
+    """Dual contrastive learning in which the assigner matches the clusters of the two modalities."""
+
+    needs = replace(TwoStreamContrast.needs, augmented_scores=True, self_training=FIRST_STAGE)
+
     def __init__(
-        self, options: Linking, stage: Stage, handover: Handover, labeler: Labeler, weights: Mapping[str, float]
+        self, options: TwoStreamTraining, stage: Stage, handover: Handover, labeler: Labeler, matching_view: View
     ) -> None:
-        super().__init__(options, stage, handover, labeler, weights)
-        self.matching_view, self.assigner = options.matching_view, handover.assigner
+        super().__init__(options, stage, handover, labeler)
+        self.matching_view, self.assigner = matching_view, handover.assigner
         self.true_classes = handover.true_classes
         capacity = max(len(stream.memory.bank) for stream in self.modalities.values())
         self.matches = nn.Buffer(torch.full((2, capacity), -1))
@@ -50,32 +46,45 @@ class LinkedContrast(TwoStreamContrast):
         images, mirror = self.modalities["visible"].images, self.training_options.mirror
         return embed(self.encoder, images, mirror=mirror, view=self.matching_view)
 
-    def link(self, augmented: Tensor | None = None) -> None:
-        """Match the clusters in the freshly built memories."""
+    def link(self, features: Mapping[Modality, Tensor], augmented: Tensor | None = None) -> list[Assignment]:
+        """Match the clusters in the freshly built memories: first the visible ones, and then the infrared ones."""
         visible, infrared = (self.modalities[modality].labels for modality in MODALITIES)
         if self.true_classes is not None:
             classes = self.true_classes.to(infrared.device)
-            maps = (
-                commonest(infrared, classes, cluster_count(visible)),
-                commonest(classes, infrared, cluster_count(infrared)),
-            )
+            assignments = [
+                Assignment(commonest(infrared, classes, cluster_count(visible))),
+                Assignment(commonest(classes, infrared, cluster_count(infrared))),
+            ]
         elif self.assigner is not None:
-            rows = [each.memory.bank[each.memory.active] for each in self.modalities.values()]
-            scores = [rows[1] @ rows[0].T]
-            if needs_augmented_scores(self.assigner):
-                scores.append(
-                    rows[1] @ centroids(self.augmented_features() if augmented is None else augmented, visible).T
-                )
-            maps = call_assigner(self.assigner, *(each.T for each in scores)), call_assigner(self.assigner, *scores)
+            assignments = self._assign(self.assigner, features, augmented)
         else:
-            return
-        for row, targets in zip(self.matches.fill_(-1), maps, strict=True):
+            return []
+        for row, (targets, _) in zip(self.matches.fill_(-1), assignments, strict=True):
             row[: len(targets)] = targets
+        return assignments
+
+    def _assign(
+        self, assigner: Assigner, features: Mapping[Modality, Tensor], augmented: Tensor | None
+    ) -> list[Assignment]:
+        rows = [each.memory.bank[each.memory.active] for each in self.modalities.values()]
+        scores = [rows[1] @ rows[0].T]
+        if needs_augmented_scores(assigner):
+            augmented = self.augmented_features() if augmented is None else augmented
+            scores.append(rows[1] @ centroids(augmented, self.modalities["visible"].labels).T)
+        cameras = torch.cat([each.images.cameras for each in self.modalities.values()])
+        visible, infrared = (
+            Items.of(features[modality], each.labels, each.images.cameras, cameras, modality)
+            for modality, each in self.modalities.items()
+        )
+        return [
+            call_assigner(assigner, *(each.T for each in scores), rows=visible, columns=infrared),
+            call_assigner(assigner, *scores, rows=infrared, columns=visible),
+        ]
 
     def links(self) -> Tensor:
         return self.counterparts("infrared")[self.modalities["infrared"].labels]
 
 
 def matched_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Mean cross-entropy, to which a sample with no match adds zero."""
+    """Return the mean cross-entropy, to which a sample with no match adds zero."""
     return nn.functional.cross_entropy(logits, targets, ignore_index=-1, reduction="sum") / len(targets)

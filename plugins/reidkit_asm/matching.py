@@ -16,7 +16,10 @@ LOWEST_SCORE = -30.0
 
 
 class ProgressiveMatching:
-    """PGM's matching: the cheapest one-to-one assignment, repeated for the rows that are left over."""
+    """PGM's matching: the cheapest one-to-one assignment, repeated for the rows that are left over.
+
+    It maps (rows, columns) scores to a column for each row, at the cost exp(-score) (Wu and Ye, CVPR 2023).
+    """
 
     def __call__(self, scores: Array) -> Tensor:
         similarity = matrix(scores, "scores")
@@ -30,7 +33,10 @@ class ProgressiveMatching:
 
 @dataclass(frozen=True)
 class AugmentedMatching:
-    """ASM's CAM: PGM's matching on the fused similarities of plain and channel-augmented visible clusters."""
+    """ASM's CAM: PGM's matching on the fused similarities of plain and channel-augmented visible clusters.
+
+    The fusion is sigmoid(plain_gain * scores) * sigmoid(augmented_gain * augmented) (Pang et al., ICCV 2025, Eq. 8).
+    """
 
     plain_gain: Positive = 2.0
     augmented_gain: Positive = 1.0

@@ -12,7 +12,10 @@ from reidkit.utils.arrays import Array, unit_rows
 def balanced_graph(
     visible: Array, infrared: Array, *, k1: int = 30, k2: int = 6, eps: float = 0.6, neighbours: Backend = "exact"
 ) -> Graph:
-    """The graph of both modalities, visible first. Each has k1 / 2 neighbours, and averages over k2, in each modality."""
+    """Return the Jaccard graph of both modalities' (images, width) features, visible first (Wang et al., AAAI 2026).
+
+    Each image has k1 / 2 neighbours in each modality, and its vector is averaged over k2 in each.
+    """
     if min(len(visible), len(infrared)) < k2:
         raise UsageError(f"Balanced clustering needs at least k2={k2} images in each modality.")
     features, each = torch.cat([unit_rows(visible, "visible"), unit_rows(infrared, "infrared")]), max(1, k1 // 2)

@@ -5,19 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reidkit.losses import masked_mean
-from reidkit.memories import ClusterMemory, batch_for, least_similar, write_once
+from reidkit.memories import ClusterMemory, batch_for, update_with_hardest
 from reidkit.utils.arrays import Array, Integers
 
 
-def update_with_hardest(means: ClusterMemory, hard: ClusterMemory, features: Array, rows: Integers) -> None:
-    """Move `hard` to the member least like the mean, and then the mean to the members' mean."""
-    features, rows = batch_for(means.bank, features, rows)
-    write_once(hard.bank, rows, least_similar(means.bank, rows, F.normalize(features, dim=1)), means.momentum)
-    means.update(features, rows)
-
-
 class PrototypeMemory(nn.Module):
-    """Cluster c has the rows 2c for its visible images and 2c + 1 for its infrared ones, where it has any."""
+    """BMIL's memory of clusters that span both modalities (Wang et al., AAAI 2026).
+
+    Cluster c has the rows 2c for its visible images and 2c + 1 for its infrared ones, where it has any. Called with
+    (N, width) features and their (N,) clusters, it returns the mean of its losses against the mean and the hard rows.
+    """
 
     def __init__(
         self, clusters: int, width: int, *, temperature: float = 0.05, momentum: float = 0.1, candidates: int = 50
@@ -31,7 +28,7 @@ class PrototypeMemory(nn.Module):
 
     @torch.no_grad()
     def reset(self, features: Array, rows: Integers) -> None:
-        """From unit features and their rows, negative for noise."""
+        """Refill both banks from (images, width) unit features and their rows, which are negative for outliers."""
         features, rows = batch_for(self.means.bank, features, rows)
         kept = rows >= 0
         sums = torch.zeros_like(self.means.bank).index_add_(0, rows[kept], features[kept])

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,18 +12,18 @@ from torch import Tensor, nn
 from reidkit import UsageError
 from reidkit.augmentation import View
 from reidkit.clustering import dbscan
-from reidkit.crossmodal import Handover
 from reidkit.data import MODALITIES, Modality
 from reidkit.labeling import DbscanOptions, FixedLabels, Labeler
 from reidkit.labels import cluster_count, commonest, renumber
+from reidkit.memories import update_with_hardest
+from reidkit.methods import Handover, Needs
 from reidkit.methods.cluster_contrast import ClusterContrast, MemoryOptions, TwoStreamTraining, two_stream_view
-from reidkit.methods.two_stream import TwoStreamMethod
 from reidkit.models import Architecture, Encoder
 from reidkit.options import Weight
 from reidkit.samplers import CrossCameraSampler, Sampler, Several
-from reidkit.training import Batch, Method, Output, Plan, Stage, Substep
+from reidkit.training import Batch, Labelled, Method, Output, Plan, Stage, Substep, Terms
 from reidkit_bmil.distance import balanced_graph
-from reidkit_bmil.memory import PrototypeMemory, update_with_hardest
+from reidkit_bmil.memory import PrototypeMemory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,32 +43,14 @@ class TwoBankTraining(TwoStreamTraining):
 JITTERED: View = two_stream_view(jitter=True, channels="adaptive_gray")
 
 
-@dataclass(frozen=True, kw_only=True)
-class BMIL(TwoBankTraining, TwoStreamMethod):
-    """BMIL: clusters both modalities together, with balanced neighbours, so it needs no matching."""
-
-    clustering: DbscanOptions = DbscanOptions()
-    candidates: Several = 50
-    """How many prototypes compete for each sample."""
-    global_weight: Weight = 1.0
-    self_training: ClassVar[TwoBankTraining] = TwoBankTraining(infrared_view=JITTERED)
-
-    def train(self, stage: Stage, handover: Handover) -> Method:
-        return stage.fit(GlobalContrast(self, stage, handover))
-
-
 class TwoBankContrast(ClusterContrast):
-    """Each cluster has a mean row and a hard row."""
+    """Cluster Contrast in which each cluster has a mean row and a hard row.
 
-    def __init__(
-        self,
-        options: TwoBankTraining,
-        stage: Stage,
-        encoder: Encoder,
-        labeler: Labeler,
-        weights: Mapping[str, float] = {},
-    ) -> None:
-        super().__init__(options, encoder, {each: stage.images(each) for each in MODALITIES}, labeler, weights)
+    A modality's loss is (hard + max(0, mean - hinge)) / 2, of its cross-entropies against the two banks.
+    """
+
+    def __init__(self, options: TwoBankTraining, stage: Stage, encoder: Encoder, labeler: Labeler) -> None:
+        super().__init__(options, encoder, {each: stage.images(each) for each in MODALITIES}, labeler)
         self.hinge, self.halves = options.hinge, options.halves
         self.hard = {modality: copy.deepcopy(stream.memory) for modality, stream in self.modalities.items()}
         self.hard_banks = nn.ModuleList(self.hard.values())
@@ -103,15 +84,39 @@ class TwoBankContrast(ClusterContrast):
             update_with_hardest(stream.memory, self.hard[modality], *output.features[modality])
 
 
-class GlobalContrast(TwoBankContrast):
-    def __init__(self, options: BMIL, stage: Stage, handover: Handover) -> None:
+class BMIL(TwoBankContrast):
+    """BMIL: clusters both modalities together, with balanced neighbours, so it needs no matching.
+
+    Each iteration takes one step on each modality's own clusters, and one, with the term `global`, on the joint
+    clusters (Wang et al., AAAI 2026).
+    """
+
+    @dataclass(frozen=True, kw_only=True)
+    class Options(TwoBankTraining):
+        clustering: DbscanOptions = DbscanOptions()
+        candidates: Several = 50
+        """This many prototypes compete for each sample."""
+        global_weight: Weight = 1.0
+
+        def loss_terms(self) -> Terms:
+            return {**super().loss_terms(), "global": self.global_weight}
+
+    needs = Needs(labeler_weights=True, relabels=True, self_training=TwoBankTraining(infrared_view=JITTERED))
+
+    def __init__(self, options: Options, stage: Stage, handover: Handover) -> None:
         encoder = handover.continued(stage.encoder())
-        super().__init__(options, stage, encoder, handover.relabeler(), {"global": options.global_weight})
-        self.clustering, self.joined = options.clustering, options.global_weight > 0
+        super().__init__(options, stage, encoder, handover.relabeler())
+        self.clustering = options.clustering
         self.sizes = [len(stream.images) for stream in self.modalities.values()]
         self.global_labels = nn.Buffer(torch.full((sum(self.sizes),), -1))
         memory = {"temperature": options.memory.temperature, "momentum": options.memory.momentum}
         self.prototypes = PrototypeMemory(sum(self.sizes) // 2, encoder.width, **memory, candidates=options.candidates)
+        self.own_classes = sum(len(each.memory.bank) for each in self.modalities.values())
+        self.class_count = self.own_classes + sum(self.sizes) // 2
+
+    @property
+    def joined(self) -> bool:
+        return self.terms.weights["global"] > 0
 
     def plan_further(
         self, features: Mapping[Modality, Tensor], spare: Tensor, steps: int, rng: np.random.Generator
@@ -131,9 +136,9 @@ class GlobalContrast(TwoBankContrast):
         visible[spare], infrared[:] = found.split([len(spare), len(infrared)])
         if cluster_count(found) < 2 or min(cluster_count(visible), cluster_count(infrared)) == 0:
             raise UsageError(
-                f"Clustering both modalities together gave {cluster_count(found)} clusters, with {int((found < 0).sum())} "
-                f"of {len(found)} images left out. Training needs at least 2, and images of both modalities in them. "
-                "Change method.clustering.eps or method.clustering.k1."
+                f"Clustering both modalities together gave {cluster_count(found)} clusters, with "
+                f"{int((found < 0).sum())} of {len(found)} images left out. Training needs at least 2, and images of "
+                "both modalities in them. Change method.clustering.eps or method.clustering.k1."
             )
         self.prototypes.reset(torch.cat(list(features.values())), torch.cat([2 * visible, 2 * infrared + 1]))
         return self.draw({"visible": visible, "infrared": infrared}, steps, rng, "global")
@@ -146,6 +151,13 @@ class GlobalContrast(TwoBankContrast):
         return Output(
             {"global": (self.prototypes(*encoded["visible"]) + self.prototypes(*encoded["infrared"])) / 2}, encoded
         )
+
+    def embeddings(self, batch: Batch, output: Output) -> Mapping[str, Labelled]:
+        """In the global step a label means one person in both modalities, so they are one group."""
+        if "global" not in output.losses:
+            return super().embeddings(batch, output)
+        features, clusters = (torch.cat(each) for each in zip(*output.features.values(), strict=True))
+        return {"global": Labelled(features, self.own_classes + clusters)}
 
     def update_global(self, batch: Batch, output: Output) -> None:
         for offset, (features, clusters) in enumerate(output.features.values()):

@@ -1,5 +1,6 @@
 """HCD's options and its training."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import ClassVar
@@ -12,10 +13,12 @@ from reidkit.data import Modality
 from reidkit.methods.hybrid_memory import HybridContrast, HybridTraining
 from reidkit.models import Architecture
 from reidkit.options import Count
-from reidkit.samplers import CrossCameraSampler
+from reidkit.samplers import CrossCameraSampler, Sampler, batch_size_of
 from reidkit.training import Batch, Method, Plan, Stage
 from reidkit_hcd.dynamics import Dynamics
 from reidkit_hcd.sampler import LeastVisitedSampler
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +29,6 @@ class HCD(HybridTraining):
     min_samples: Count = 3
     dynamics: Dynamics = Dynamics()
     model: Architecture = Architecture(pooling="learned_gem", bn_group_size=16)
-    sampler: CrossCameraSampler = CrossCameraSampler(batch_size=64, instances=4)
     epochs: ClassVar[int] = 60
 
     def train(self, stage: Stage, modality: Modality) -> Method:
@@ -41,6 +43,8 @@ class DynamicContrast(HybridContrast):
         self.subclusters = nn.Buffer(self.memory.labels.clone())
         self.visits = nn.Buffer(torch.zeros(len(self.images), dtype=torch.long))
         self.frozen = True
+        if type(options.sampler) is not CrossCameraSampler:
+            logger.warning("HCD favours the images that were drawn least only with labeler.sampler=cross_camera.")
 
     def start(self) -> None:
         super().start()
@@ -49,20 +53,24 @@ class DynamicContrast(HybridContrast):
 
     def rounds(self, epoch: int, steps: int, rng: np.random.Generator) -> Iterator[Plan]:
         """The first epoch is one round on frozen labels. Later rounds are each about one pass over the clusters."""
-        self.frozen, shape = epoch == 0, self.options.sampler
+        self.frozen, labels = epoch == 0, self.memory.labels[self.classes :]
+        batch_size = batch_size_of(self.options.sampler, labels, self.images.cameras)
+        instances = getattr(self.options.sampler, "instances", CrossCameraSampler.instances)
         while steps:
-            sizes = self.memory.labels[self.classes :].unique(return_counts=True)[1]
-            one_pass = int(torch.where(sizes > 1, shape.instances, 1).sum()) // shape.batch_size + 1
+            sizes = labels.unique(return_counts=True)[1]
+            one_pass = int(torch.where(sizes > 1, instances, 1).sum()) // batch_size + 1
             length = steps if self.frozen else min(steps, one_pass)
-            sampler = LeastVisitedSampler(
-                **asdict(shape),
-                visits=self.visits.cpu().numpy().copy(),
-                subclusters=self.subclusters[self.classes :].cpu().numpy(),
-            )
-            plan = self.draw(sampler, length, rng)
+            plan = self.draw(self.sampler(), length, rng)
             self.visits.add_(plan["target"].indices.flatten().bincount(minlength=len(self.visits)).to(self.visits))
             steps -= length
             yield plan
+
+    def sampler(self) -> Sampler:
+        chosen = self.options.sampler
+        if type(chosen) is not CrossCameraSampler:
+            return chosen
+        visits, subclusters = self.visits.cpu().numpy().copy(), self.subclusters[self.classes :].cpu().numpy()
+        return LeastVisitedSampler(**asdict(chosen), visits=visits, subclusters=subclusters)
 
     def after_step(self, batch: Batch) -> None:
         if not self.frozen:

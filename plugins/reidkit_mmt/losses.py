@@ -9,7 +9,10 @@ from reidkit.utils.arrays import Array, Integers, labels_for, widened
 
 
 def soft_cross_entropy(logits: Array, teacher_logits: Array) -> Tensor:
-    """Classes whose logit is -inf are unused."""
+    """Return the cross-entropy of (N, classes) logits against a teacher's softmax (Ge et al., ICLR 2020).
+
+    Classes whose logit is -inf are unused.
+    """
     scores = widened(logits)
     log_probabilities = scores.log_softmax(dim=1).masked_fill(scores.isneginf(), 0)
     return -(widened(teacher_logits).detach().softmax(dim=1) * log_probabilities).sum(dim=1).mean()

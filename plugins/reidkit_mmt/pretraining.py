@@ -1,15 +1,15 @@
 """MMT's first stage: supervised training on the source set."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from reidkit.data import Modality
 from reidkit.labels import cluster_count
-from reidkit.training import Batch, Draw, Method, Output, Plan, Stage
+from reidkit.methods import Classifier
+from reidkit.samplers import draw_images
+from reidkit.training import Batch, Draw, Method, Output, Plan, Stage, Term
 from reidkit_mmt.losses import soft_triplet
 
 if TYPE_CHECKING:
@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 class SourceTraining(Method):
     def __init__(self, options: "MMT", stage: Stage, modality: Modality) -> None:
-        super().__init__(stage.encoder(), {"identity": 1.0, "triplet": 1.0})
+        super().__init__(stage.encoder(), {"identity": Term(options.identity_loss), "metric": Term(soft_triplet)})
         assert stage.source is not None
         self.options, self.source, self.target = options, stage.source, stage.images(modality)
-        self.classifier = nn.Linear(self.encoder.width, cluster_count(self.source.labels), bias=False)
-        nn.init.normal_(self.classifier.weight, std=0.001)
+        self.class_count = cluster_count(self.source.labels)
+        self.classifier = Classifier(self.encoder.width, self.class_count)
 
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
         (images, labels), view = self.source, self.options.pretraining.view
-        indices = self.options.sampler(labels, images.cameras, steps, rng)
+        indices = draw_images(self.options.sampler, labels, images.cameras, steps, rng)
         others = torch.from_numpy(np.resize(rng.permutation(len(self.target)), indices.shape))
         return {
             "source": Draw(images, view, indices, labels[indices]),
@@ -35,12 +35,8 @@ class SourceTraining(Method):
 
     def forward(self, batch: Batch) -> Output:
         features, labels = self.encoder(batch["source"].images), batch["source"].labels
-        identity = self.options.identity_loss(self.classifier(features.embedding), labels)
-        return Output({"identity": identity, "triplet": soft_triplet(features.pooled, labels)})
+        return Output(Classifier.losses(self.terms, self.classifier(features.embedding), features.pooled, labels))
 
     def update(self, batch: Batch, output: Output) -> None:
         # With no loss: this only adapts the batch-norm statistics to the target.
         self.encoder(**{self.target.modality: batch["target"].images})
-
-    def labels(self) -> Mapping[Modality, Tensor]:
-        return {}

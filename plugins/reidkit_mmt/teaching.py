@@ -13,7 +13,8 @@ from reidkit.data import ImageSet, Modality
 from reidkit.inference import embed
 from reidkit.labels import centroids, renumber, require_clusters
 from reidkit.models import Encoder
-from reidkit.training import Batch, Draw, Method, Output, Plan
+from reidkit.samplers import draw_images
+from reidkit.training import Batch, Draw, Method, Output, Plan, Term, Terms
 from reidkit_mmt.losses import soft_cross_entropy, soft_triplet
 from reidkit_mmt.radius import radius_from_share
 
@@ -30,18 +31,18 @@ class MutualTeaching(Method):
 
     def __init__(self, options: "MMT", students: Sequence[Encoder], images: ImageSet) -> None:
         teachers = [copy.deepcopy(student).requires_grad_(False) for student in students]
-        weights = {
-            "identity": 1 - options.soft_identity,
+        terms: Terms = {
+            "identity": Term(options.identity_loss, 1 - options.soft_identity),
             "soft_identity": options.soft_identity,
             "triplet": 1 - options.soft_triplet,
             "soft_triplet": options.soft_triplet,
         }
-        super().__init__(teachers[0], weights)
+        super().__init__(teachers[0], terms)
         self.options, self.images = options, images
         self.students, self.teachers = tuple(students), tuple(teachers)
         self.others = nn.ModuleList([*students, teachers[1]])
         # Every cluster has at least two images, which bounds their number.
-        capacity = len(images) // 2
+        self.class_count = capacity = len(images) // 2
         self.classifiers = nn.Parameter(torch.zeros(2, capacity, self.encoder.width))
         self.teacher_classifiers = nn.Buffer(torch.zeros_like(self.classifiers))
         self.active = nn.Buffer(torch.zeros(capacity, dtype=torch.bool))
@@ -66,7 +67,7 @@ class MutualTeaching(Method):
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
         self.relabel()
         labels = self.clusters.cpu()
-        indices = self.options.sampler(labels, self.images.cameras, steps, rng)
+        indices = draw_images(self.options.sampler, labels, self.images.cameras, steps, rng)
         return {view: Draw(self.images, self.options.view, indices, labels[indices]) for view in VIEWS}
 
     def run(self, networks: Sequence[Encoder], classifiers: Tensor, batch: Batch) -> list[tuple[Tensor, Tensor]]:
@@ -85,7 +86,7 @@ class MutualTeaching(Method):
         for (logits, pooled), (teacher_logits, teacher_pooled) in zip(students, teachers[::-1], strict=True):
             terms.append(
                 {
-                    "identity": self.options.identity_loss(logits, labels),
+                    "identity": self.terms["identity"](logits, labels),
                     "soft_identity": soft_cross_entropy(logits, teacher_logits),
                     "triplet": soft_triplet(pooled, labels),
                     "soft_triplet": soft_triplet(pooled, labels, teacher_pooled),

@@ -3,8 +3,8 @@
 import reidkit
 from reidkit.registry import Registry
 from reidkit_otla.alignment import prediction_alignment
+from reidkit_otla.method import OTLA
 from reidkit_otla.modality import ModalityClassifier, reversal_coefficient, reverse_gradient
-from reidkit_otla.procedure import OTLA
 from reidkit_otla.transport import OptimalTransport, sinkhorn
 
 __all__ = [

@@ -7,7 +7,10 @@ from reidkit.utils.arrays import Array, products, widened
 
 
 def prediction_alignment(visible: Array, infrared: Array) -> tuple[Tensor, Tensor]:
-    """The paper's L_vr and L_rv, from each modality's identity logits. Gradients flow through every argument."""
+    """Return L_vr and L_rv of Wang et al. (ECCV 2022), from each modality's (N, classes) identity logits.
+
+    Each is a KL divergence of predictions that attention has mixed across the batch. Gradients reach both arguments.
+    """
     visible, infrared = widened(visible), widened(infrared)
     return _divergence(visible, _mix(visible, infrared)), _divergence(_mix(infrared, visible), _mix(infrared, infrared))
 

@@ -73,7 +73,10 @@ def sinkhorn(
 
 @dataclass(frozen=True)
 class OptimalTransport:
-    """Optimal transport. It assumes that every item has a class, and that classes are equally large."""
+    """Optimal transport. It assumes that every item has a class, and that classes are equally large.
+
+    It maps (items, classes) scores to the class that gets most of each item's mass (Wang et al., ECCV 2022).
+    """
 
     sharpness: Positive = 25.0
     """The paper's lambda. The kernel is exp(sharpness * scores), which for log-probabilities is P ** lambda."""

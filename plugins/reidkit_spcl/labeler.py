@@ -19,7 +19,7 @@ class SpCL(HybridTraining):
 
     eps_gap: Fraction = 0.02
     kept_share: Fraction = 0.9
-    """Of the first clustering. It fixes the independence threshold for the whole run."""
+    """This share of the first clusters is kept, which fixes the independence threshold for the whole run."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from reidkit.augmentation import STANDARD_VIEW, Flip, Jitter, Named, Normalize, PadCrop, View
-from reidkit.data import ImageSet, Modality
+from reidkit.data import MODALITIES, ImageSet, Modality
 from reidkit.data.decoding import Interpolation
 from reidkit.inference import embed
 from reidkit.labeling.clusterers import Labeler, Samples, call_labeler
@@ -17,27 +17,31 @@ from reidkit.labels import centroids, require_clusters
 from reidkit.memories import ClusterMemory, UpdateRule
 from reidkit.models import Architecture, Encoder
 from reidkit.options import Fraction, Positive, Size
-from reidkit.samplers import CrossCameraSampler, Sampler
-from reidkit.training import Batch, Draw, Method, Output, Plan, Procedure, Stage
+from reidkit.samplers import CrossCameraSampler, Sampler, draw_images
+from reidkit.training import Batch, Draw, Labelled, Method, Output, Plan, Procedure, Stage, Terms
 
 
 @dataclass(frozen=True)
 class MemoryOptions:
+    """The options of a `ClusterMemory`."""
+
     temperature: Positive = 0.05
     momentum: Fraction = 0.1
-    """The weight of the old value."""
+    """This is the weight of a row's old value."""
     rule: UpdateRule = "each"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SelfTraining(Procedure):
+    """The options of `ClusterContrast`, with the defaults of its paper."""
+
     model: Architecture = Architecture(pooling="learned_gem", bn_group_size=64)
     memory: MemoryOptions = MemoryOptions()
     sampler: Sampler = CrossCameraSampler(batch_size=256, instances=16)
     view: View = STANDARD_VIEW
 
     def drawing(self, modality: Modality) -> tuple[Sampler, Sequence[View]]:
-        """How one modality's images are drawn, and the views in which each is seen."""
+        """Return one modality's sampler, and the views in which each of its images is seen."""
         return self.sampler, [self.view]
 
     def method(self, stage: Stage, modalities: Sequence[Modality], labeler: Labeler) -> Method:
@@ -45,14 +49,14 @@ class SelfTraining(Procedure):
 
 
 def two_stream_view(*, jitter: bool, channels: str | None) -> View:
-    """The views of ADCA and its successors. Their channel steps follow the normalisation."""
+    """Return a view of ADCA and its successors. Their channel steps follow the normalisation."""
     steps = [PadCrop(), Flip(), *([Jitter()] if jitter else []), Normalize(), Named("channel_erase")]
     return (*steps, Named(channels)) if channels else tuple(steps)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TwoStreamTraining(SelfTraining):
-    """Both modalities in one network, with two views of each visible image (Yang et al., ADCA, ACM MM 2022)."""
+    """Trains both modalities in one network, with two views of each visible image (Yang et al., ADCA, ACM MM 2022)."""
 
     size: Size = (288, 144)
     test_interpolation: Interpolation | None = "lanczos"
@@ -65,18 +69,15 @@ class TwoStreamTraining(SelfTraining):
     view: View = two_stream_view(jitter=False, channels=None)
     augmented_view: View = two_stream_view(jitter=True, channels="channel_exchange")
     infrared_view: View = two_stream_view(jitter=False, channels="adaptive_gray")
+    modalities: ClassVar[tuple[Modality, ...]] = MODALITIES
+
+    def loss_terms(self) -> Terms:
+        return {"visible": 1.0, "infrared": 1.0}
 
     def drawing(self, modality: Modality) -> tuple[Sampler, Sequence[View]]:
         if modality == "visible":
             return self.sampler, [self.view, self.augmented_view]
         return self.infrared_sampler, [self.infrared_view]
-
-
-class Encoded(NamedTuple):
-    """One modality's share of a batch, view after view."""
-
-    features: Tensor
-    labels: Tensor
 
 
 class ModalityClusters(nn.Module):
@@ -99,30 +100,30 @@ class ModalityClusters(nn.Module):
 
 
 class ClusterContrast(Method):
-    """Each epoch: label each modality, rebuild its memory from the centroids, and contrast images against it."""
+    """Each epoch it labels each modality, rebuilds its memory from the centroids, and contrasts images against that.
+
+    It has one loss term for each modality, and any others that the options name are left to a subclass.
+    """
 
     def __init__(
-        self,
-        options: SelfTraining,
-        encoder: Encoder,
-        images: Mapping[Modality, ImageSet],
-        labeler: Labeler,
-        further_weights: Mapping[str, float] = {},
+        self, options: SelfTraining, encoder: Encoder, images: Mapping[Modality, ImageSet], labeler: Labeler
     ) -> None:
-        super().__init__(encoder, {**dict.fromkeys(map(str, images), 1.0), **further_weights})
+        super().__init__(encoder, {**dict.fromkeys(map(str, images), 1.0), **options.loss_terms()})
         self.training_options, self.labeler = options, labeler
         self.modalities = {
             modality: ModalityClusters(each, encoder.width, options.memory) for modality, each in images.items()
         }
         for modality, stream in self.modalities.items():
             self.add_module(modality, stream)
+        self.class_count = sum(len(each.memory.bank) for each in self.modalities.values())
 
     def extract(self) -> dict[Modality, Tensor]:
+        """Return each modality's (images, width) unit embeddings."""
         mirror = self.training_options.mirror
         return {name: embed(self.encoder, each.images, mirror=mirror) for name, each in self.modalities.items()}
 
     def relabel(self) -> dict[Modality, Tensor]:
-        """Returns the features that the labels were made from."""
+        """Label each modality and rebuild its memory. Return the features that the labels were made from."""
         features = self.extract()
         for modality, stream in self.modalities.items():
             stream.relabel(self.labeler, features[modality])
@@ -133,27 +134,36 @@ class ClusterContrast(Method):
         return self.draw(self.labels(), steps, rng)
 
     def draw(self, labels: Mapping[Modality, Tensor], steps: int, rng: np.random.Generator, name: str = "own") -> Plan:
+        """Plan an epoch's batches from these labels, with a part for each modality and view."""
         plan = {}
         for modality, stream in self.modalities.items():
             (sampler, views), known = self.training_options.drawing(modality), labels[modality].cpu()
-            indices = sampler(known, stream.images.cameras, steps, rng)
+            indices = draw_images(sampler, known, stream.images.cameras, steps, rng)
             for number, view in enumerate(views):
                 plan[f"{name}/{modality}/{number}"] = Draw(stream.images, view, indices, known[indices])
         return plan
 
-    def encode(self, batch: Batch, name: str = "own") -> dict[str, Encoded]:
+    def encode(self, batch: Batch, name: str = "own") -> dict[str, Labelled]:
         """Pass all the parts of one `draw` through the network together."""
         parts = {each: [batch[key] for key in batch if key.startswith(f"{name}/{each}/")] for each in self.modalities}
         images = {each: torch.cat([part.images for part in views]) for each, views in parts.items()}
         embeddings = self.encoder(**images).embedding.split([len(each) for each in images.values()])
         return {
-            modality: Encoded(embedding, torch.cat([part.labels for part in views]))
+            modality: Labelled(embedding, torch.cat([part.labels for part in views]))
             for (modality, views), embedding in zip(parts.items(), embeddings, strict=True)
         }
 
     def forward(self, batch: Batch) -> Output:
         encoded = self.encode(batch)
         return Output({str(name): each.memory(*encoded[name]) for name, each in self.modalities.items()}, encoded)
+
+    def embeddings(self, batch: Batch, output: Output) -> Mapping[str, Labelled]:
+        """Each modality is a group, since its clusters are its own. No two of them share a number."""
+        groups, first = {}, 0
+        for modality, stream in self.modalities.items():
+            features, labels = output.features[modality]
+            groups[str(modality)], first = Labelled(features, first + labels), first + len(stream.memory.bank)
+        return groups
 
     def update(self, batch: Batch, output: Output) -> None:
         for modality, stream in self.modalities.items():

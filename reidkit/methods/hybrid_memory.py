@@ -17,12 +17,14 @@ from reidkit.labels import centroids, cluster_count, outliers_as_singletons, ren
 from reidkit.memories import HybridMemory
 from reidkit.models import Architecture
 from reidkit.options import Fraction, Positive
-from reidkit.samplers import CrossCameraSampler, EpochSampler, Sampler
+from reidkit.samplers import CrossCameraSampler, Sampler, draw_images
 from reidkit.training import Batch, Draw, Method, Output, Plan, Stage, TrainedLabeler
 
 
 @dataclass(frozen=True, kw_only=True)
 class HybridTraining(TrainedLabeler, DbscanOptions):
+    """The options of `HybridContrast`, with the defaults of SpCL (Ge et al., NeurIPS 2020)."""
+
     temperature: Positive = 0.05
     momentum: Fraction = 0.2
     model: Architecture = Architecture(bn_group_size=16)
@@ -35,7 +37,7 @@ class HybridTraining(TrainedLabeler, DbscanOptions):
 
 
 class HybridContrast(Method):
-    """The memory has a row for each source class, and then one for each target image."""
+    """Contrasts images against a memory with a row for each source class, and then one for each target image."""
 
     def __init__(self, options: HybridTraining, stage: Stage, modality: Modality) -> None:
         super().__init__(stage.encoder(), {"target": 1.0, "source": 1.0})
@@ -64,13 +66,13 @@ class HybridContrast(Method):
         """Label the target rows. Each one left out stands alone."""
         self.memory.labels[self.classes :] = self.classes + outliers_as_singletons(labels)
 
-    def draw(self, sampler: EpochSampler, steps: int, rng: np.random.Generator) -> Plan:
-        """Each part's labels are its memory rows."""
-        indices = sampler(self.memory.labels[self.classes :], self.images.cameras, steps, rng)
+    def draw(self, sampler: Sampler, steps: int, rng: np.random.Generator) -> Plan:
+        """Plan the batches. Each part's labels are its memory rows."""
+        indices = draw_images(sampler, self.memory.labels[self.classes :], self.images.cameras, steps, rng)
         plan = {"target": Draw(self.images, self.options.view, indices, self.classes + indices)}
         if self.source:
             images, labels = self.source
-            indices = self.options.sampler(labels, images.cameras, steps, rng)
+            indices = draw_images(self.options.sampler, labels, images.cameras, steps, rng)
             plan["source"] = Draw(images, self.options.view, indices, labels[indices])
         return plan
 

@@ -1,36 +1,29 @@
-"""The base of methods that continue a labeler's training on both modalities, as ADCA, PGM, ASM and BMIL do."""
+"""The base of methods that continue a labeler's training on both modalities, as ADCA, PGM and ASM do."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
-
-from reidkit.crossmodal import CrossModal, Handover
-from reidkit.data import MODALITIES, Modality
+from reidkit.data import MODALITIES
 from reidkit.labeling import Labeler
 from reidkit.methods.cluster_contrast import ClusterContrast, TwoStreamTraining
+from reidkit.methods.contract import Handover, Needs
 from reidkit.training import Stage
 
 
-@dataclass(frozen=True, kw_only=True)
-class TwoStreamMethod(TwoStreamTraining, CrossModal):
-    modalities: ClassVar[tuple[Modality, ...]] = MODALITIES
-    uses_labeler_weights: ClassVar[bool] = True
-    self_training: ClassVar[TwoStreamTraining] = TwoStreamTraining()
-
-
 class TwoStreamContrast(ClusterContrast):
-    """Starts from the labeling stage's weights and labels, with a fresh optimiser."""
+    """Dual contrastive learning: each modality is contrasted against its own clusters, and nothing links them.
+
+    It starts from the labeling stage's weights and labels, with a fresh optimiser (Yang et al., ADCA, ACM MM 2022).
+    """
+
+    class Options(TwoStreamTraining):
+        """A subclass nests its own."""
+
+    needs = Needs(labeler_weights=True, relabels=True, self_training=TwoStreamTraining())
 
     def __init__(
-        self,
-        options: TwoStreamMethod,
-        stage: Stage,
-        handover: Handover,
-        labeler: Labeler,
-        weights: Mapping[str, float] = {},
+        self, options: TwoStreamTraining, stage: Stage, handover: Handover, labeler: Labeler | None = None
     ) -> None:
         images = {modality: stage.images(modality) for modality in MODALITIES}
-        super().__init__(options, handover.continued(stage.encoder()), images, labeler, weights)
+        labeler = handover.relabeler() if labeler is None else labeler
+        super().__init__(options, handover.continued(stage.encoder()), images, labeler)
         for modality, stream in self.modalities.items():
             stream.labels.copy_(handover.labels[modality])
 

@@ -1,17 +1,15 @@
 """OTLA's options. The defaults are those of the released code on SYSU-MM01."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import ClassVar, Literal
 
 from reidkit.augmentation import Erase, Flip, Grayscale, Normalize, View
-from reidkit.crossmodal import CrossModal, Handover
 from reidkit.data.decoding import Interpolation
 from reidkit.losses import CrossEntropy, Loss, Triplet
 from reidkit.models import Architecture
 from reidkit.options import Count, Fraction, Size, Weight
-from reidkit.samplers import PairedSampler
-from reidkit.training import Adam, Method, Stage
-from reidkit_otla.method import TransportTraining
+from reidkit.samplers import PairedSampler, Sampler
+from reidkit.training import Adam, Procedure, Term, Terms
 
 ERASE = Erase(area=(0.02, 0.33), aspect=(0.3, 3.3), log_aspect=True, fill=(0.0, 0.0, 0.0))
 
@@ -41,16 +39,14 @@ class ModalityOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OTLA(CrossModal):
-    """OTLA: a classifier of the visible classes, to which infrared images are assigned each epoch."""
-
+class OtlaOptions(Procedure):
     size: Size = (288, 144)
     interpolation: Interpolation = "lanczos"
     model: Architecture = Architecture(neck_deviation=0.01)
     optimizer: Adam = Adam(lr=3.5e-3, backbone_factor=0.1, warmup_epochs=10, milestones=(20, 50))
-    sampler: PairedSampler = PairedSampler(classes=4, instances=8)
+    sampler: Sampler = PairedSampler(classes=4, instances=8)
     passes: Count = 1
-    """Over the larger modality in one epoch, unless train.steps is set. Visible outliers do not count."""
+    """An epoch is this many passes over the larger modality, without its outliers, unless train.steps is set."""
     order: Literal["draw_first", "assign_first"] = "draw_first"
     """The released code draws an epoch's batches before it assigns, so labels take effect one epoch late."""
     identity_loss: Loss = CrossEntropy()
@@ -62,9 +58,7 @@ class OTLA(CrossModal):
 
     epochs: ClassVar[int] = 81
     steps: ClassVar[None] = None
-    assigner: ClassVar[str] = "ot"
 
-    def train(self, stage: Stage, handover: Handover) -> Method:
-        method = TransportTraining(self, stage, handover)
-        images = max(int((method.visible_labels >= 0).sum()), len(method.infrared))
-        return stage.fit(method, default_steps=self.passes * images // self.sampler.batch_size + 1)
+    def loss_terms(self) -> Terms:
+        losses = {"identity": self.identity_loss, "metric": self.metric_loss}
+        return {name: Term(losses.get(name.split("_")[-1]), weight) for name, weight in asdict(self.weights).items()}
