@@ -3,7 +3,7 @@
 from typing import Any
 
 import reidkit
-from reidkit import assigners, augmentation, crossmodal, labeling, losses, models, samplers
+from reidkit import assigners, augmentation, crossmodal, labeling, losses, models, optim, samplers
 from reidkit.data.datasets.llcm import LLCM
 from reidkit.data.datasets.regdb import RegDB
 from reidkit.data.datasets.sysu import SysuMM01
@@ -46,6 +46,8 @@ COMPONENTS: dict[str, dict[str, Any]] = {
     "assigner": {"none": assigners.NoAssigner, "truth": assigners.TrueAssigner},
     "method": {"none": crossmodal.NoMethod},
     "loss": {"cross_entropy": losses.CrossEntropy, "triplet": losses.Triplet},
+    "optimizer": {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD},
+    "schedule": {"step": optim.StepSchedule, "cosine": optim.CosineSchedule},
     "sampler": {"cross_camera": samplers.CrossCameraSampler, "paired": samplers.PairedSampler},
     "augmentation": {
         "erase": augmentation.Erase,

@@ -17,7 +17,19 @@ import pluggy
 
 from reidkit.errors import UsageError, suggest
 
-KINDS = ("dataset", "backbone", "labeler", "assigner", "method", "loss", "sampler", "augmentation", "evaluator")
+KINDS = (
+    "dataset",
+    "backbone",
+    "labeler",
+    "assigner",
+    "method",
+    "loss",
+    "sampler",
+    "augmentation",
+    "evaluator",
+    "optimizer",
+    "schedule",
+)
 
 Factory = Callable[..., Any]
 PluginFiles = str | Path | Iterable[str | Path]

@@ -1,7 +1,7 @@
 """The builder: a whole run's sections, resolved against the registry."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,10 @@ import torch
 from yacs.config import CfgNode
 
 from reidkit.assigners import Assigner, NoAssigner, TrueAssigner, needs_augmented_scores
-from reidkit.config.layers import Layer, flatten
+from reidkit.config.layers import Layer, flatten, keys_set_by_user, read_overrides
 from reidkit.config.schema import DEFAULTS, Schema, check_keys, mappings, only, options_class, options_of, section
 from reidkit.config.sections import ArchitectureKeys, DataKeys, EvaluationKeys, Length, RunKeys, TrainKeys, WeightKeys
+from reidkit.config.suiting import backbone_settings
 from reidkit.crossmodal import CrossModal, NoMethod
 from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.errors import UsageError
@@ -44,7 +45,7 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Experiment(Scoring):
-    backbone: Callable[[], Backbone]
+    backbone: partial[Backbone]
     backbone_description: dict[str, Any]
     weights: Weights
     labeler: TrainedLabeler | LabelReader | Labeler | None
@@ -64,6 +65,8 @@ class Experiment(Scoring):
     """Of its components, nested ones included."""
     dropped: Sequence[str]
     """The keys that a change of name left without effect."""
+    suited: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the backbone brought, by dotted key."""
 
     @property
     def last_procedure(self) -> Procedure:
@@ -95,6 +98,15 @@ def configure(layers: Sequence[Layer], registry: Registry, *, carry_over: bool =
 
     With `carry_over`, the self-training's keys survive a switch among plain labelers.
     """
+    written, asked = _configure(layers, registry, carry_over), keys_set_by_user(layers)
+    changes, before = backbone_settings(written.config, written.backbone, asked), flatten(written.config)
+    if not (suited := {key: value for key, value in changes.items() if value != before[key]}):
+        return written
+    experiment = _configure([*layers, read_overrides(changes)], registry, carry_over)
+    return replace(experiment, layers=layers, dropped=written.dropped, suited=suited)
+
+
+def _configure(layers: Sequence[Layer], registry: Registry, carry_over: bool) -> Experiment:
     builder = _Builder(layers, registry)
     scoring = builder.scoring()
     model = builder.model()
@@ -140,7 +152,7 @@ class _Builder:
         evaluator = self._component("evaluator", "evaluation", EvaluationKeys, getattr(reader, "evaluator", None))
         return Runtime.select(run.device, run.precision), reader.read, evaluator
 
-    def model(self) -> tuple[Callable[[], Backbone], dict[str, Any], Weights]:
+    def model(self) -> tuple[partial[Backbone], dict[str, Any], Weights]:
         layers = self._section("model", "backbone")
         component, kept = self.schema.choose("backbone", layers, "model", name_key="backbone", fallback="resnet50")
         weights_tree, weights = self._keys(WeightKeys, layers, "model")

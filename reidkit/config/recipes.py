@@ -30,6 +30,8 @@ def load_experiment(config: str | Path, overrides: Overrides, registry: Registry
     layers = read_layers(config, lambda: max(len(read_data().training(modality)) for modality in MODALITIES))
     experiment = configure([*layers, changes], registry)
     _point_out_batches([*layers, changes])
+    if suited := dict.fromkeys(f"{'.'.join(key.split('.')[-2:])}={value}" for key, value in experiment.suited.items()):
+        logger.info("The recipe's settings for a ResNet give way to this backbone's: %s.", ", ".join(suited))
     return replace(experiment, read_data=read_data) if read_data.cache_info().currsize else experiment
 
 

@@ -9,6 +9,7 @@ from reidkit.augmentation import Named
 from reidkit.config.layers import COMMAND_LINE, OVERRIDES, Layer
 from reidkit.config.values import as_list, coerce, is_plain, plain
 from reidkit.errors import UsageError, suggest
+from reidkit.optim import Optimizer
 from reidkit.options import Kind
 from reidkit.registry import Component, Factory, Registry
 from reidkit.training import Method, Procedure
@@ -169,6 +170,8 @@ class Schema:
 
     def component(self, kind: str, layers: Sequence[Layer], key: str, fallback: str | None = None) -> Resolved:
         component, kept = self.choose(kind, layers, key, fallback=fallback)
+        if kind == "optimizer" and Optimizer not in getattr(component.factory, "__mro__", ()):
+            raise UsageError(f"{key}.name={component.name} cannot be used. It must be a subclass of Optimizer.")
         tree, built = self.instance(component.factory, kept, key, ["name"])
         return Resolved({"name": component.name, **tree}, built)
 
@@ -196,7 +199,7 @@ class Schema:
         factories = {each.name: each.factory for each in self.registry.components(kind)}
         base, derived = factories.get(old), factories.get(new)
         if kind == "dataset" or not (isinstance(base, type) and base in getattr(derived, "__mro__", ())[1:]):
-            return []
+            return only(layers, options_of(Optimizer)) if kind == "optimizer" else []
         lost = options_of(options_class(base)).keys() - options_of(options_class(factories[new])).keys()
         return only(layers, {key for layer in layers for key in layer.value} - lost)
 
@@ -224,7 +227,7 @@ def _is_structured(annotation: Any) -> bool:
 
 
 def _kind(annotation: Any) -> str | None:
-    marks = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
+    marks = get_args(annotation)[1:] if get_origin(annotation) is Annotated else [getattr(annotation, "kind", None)]
     return next((mark.name for mark in marks if isinstance(mark, Kind)), None)
 
 

@@ -33,6 +33,8 @@ class DataKeys:
 @dataclass(frozen=True)
 class WeightKeys:
     weights: Weights = "imagenet"
+    backbone_defaults: bool = True
+    """Whether the backbone's own pooling and optimiser, if it brings any, replace those of a packaged recipe."""
 
     def __post_init__(self) -> None:
         if isinstance(self.weights, Path) and not self.weights.is_file():

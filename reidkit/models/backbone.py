@@ -42,6 +42,10 @@ class Backbone(nn.Module):
         numbers = {name: number for number, name in enumerate(stages, start=1)}
         return {name: numbers.get(name.partition(".")[0], 0) for name, _ in self.named_parameters()}
 
+    def undecayed(self) -> list[Tensor]:
+        """Return the parameters, such as position embeddings, that weight decay treats as it does biases."""
+        return []
+
     def rename(self, key: str) -> str:
         """Return this module's name for a tensor of a pretrained file."""
         return key

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from reidkit.errors import UsageError
-from reidkit.optim.optimizers import Adam, ScheduledAdam
+from reidkit.optim import Optimizer, ScheduledOptimizer
+from reidkit.optim.groups import frozen
 from reidkit.training.checkpoint import Checkpoint, Position
 from reidkit.training.graphs import replayable
 from reidkit.training.method import Batch, Method, Plan
@@ -41,10 +42,13 @@ class Loop:
     compile: Literal["auto"] | bool = "auto"
     cuda_graph: bool = True
 
-    def fit(self, stage: str, method: Method, adam: Adam, epochs: int, steps: int) -> None:
+    def fit(self, stage: str, method: Method, optimizer: Optimizer, epochs: int, steps: int) -> None:
         """Train `method`, from the stage's checkpoint if there is one."""
         method.to(self.runtime.device).train()
-        optimizer = ScheduledAdam(adam, method, self.runtime.device)
+        with frozen(method, optimizer):
+            self._fit(stage, method, ScheduledOptimizer(optimizer, method, self.runtime.device, epochs), epochs, steps)
+
+    def _fit(self, stage: str, method: Method, optimizer: ScheduledOptimizer, epochs: int, steps: int) -> None:
         state, checkpoint = State(method, optimizer), self.observer.checkpoint(stage)
         state.make_room(checkpoint.path, self.runtime.device)
         if position := checkpoint.restore(state.tensors()):
@@ -81,7 +85,8 @@ class Loop:
                     means = _run_epoch(chain([first], rounds), step, run, advance, f"stage '{stage}', epoch {epoch}")
                 if not torch.stack([value.isfinite().all() for value in method.parameters()]).all():
                     raise _diverged("A weight", f"the end of stage '{stage}', epoch {epoch}")
-                entry = {"epoch": epoch, "lr": adam.rate(epoch), **means, **self.observer.inspect(method, epoch)}
+                rate = optimizer.options.rate(epoch, epochs)
+                entry = {"epoch": epoch, "lr": rate, **means, **self.observer.inspect(method, epoch)}
                 position.epochs = epoch + 1
                 complete(entry | {"seconds": time.perf_counter() - began})
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 from reidkit.data import Modality, Preprocessing
 from reidkit.data.decoding import Interpolation
 from reidkit.models import Architecture
-from reidkit.optim.optimizers import Adam
+from reidkit.optim import Adam, Optimizer
 from reidkit.options import Size
 from reidkit.training.method import Method
 from reidkit.training.terms import Terms
@@ -26,7 +26,7 @@ class Procedure:
     mirror: bool = False
     """Whether an embedding is the mean of an image's and its reflection's."""
     model: Architecture = Architecture()
-    optimizer: Adam = Adam()
+    optimizer: Optimizer = Adam()
 
     # The config keeps a stage's length outside its procedure, so that it survives a change of name.
     epochs: ClassVar[int] = 50

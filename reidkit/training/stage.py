@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reidkit.data import ImageSet, Modality
 from reidkit.models import Encoder
-from reidkit.optim.optimizers import Adam
+from reidkit.optim import Optimizer
 from reidkit.training.method import Method
 
 
@@ -23,16 +23,19 @@ class Source(NamedTuple):
 class Trainer(Protocol):
     """What a procedure may ask of the training loop."""
 
-    def fit(self, stage: str, method: Method, adam: Adam, epochs: int, steps: int) -> None: ...
+    def fit(self, stage: str, method: Method, optimizer: Optimizer, epochs: int, steps: int) -> None: ...
     def replayable(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]: ...
 
 
 @dataclass(frozen=True)
 class Stage:
-    """For a further stage, such as pre-training, use `dataclasses.replace` to give it another name and length."""
+    """One stage of a run: its images, its optimiser and its length, and a way to build encoders and to train.
+
+    For a further stage, such as pre-training, use `dataclasses.replace` to give it another name and length.
+    """
 
     name: str
-    optimizer: Adam
+    optimizer: Optimizer
     epochs: int
     steps: int | None
     images: Callable[[Modality], ImageSet]
@@ -49,6 +52,7 @@ class Stage:
             object.__setattr__(self, name, value)
 
     def fit(self, method: Method, *, default_steps: int | None = None) -> Method:
+        """Train the method for the stage's length, or resume it from its checkpoint, and return it."""
         steps = self.steps or default_steps
         assert steps, "a procedure whose `steps` is None must pass default_steps"
         self.loop.fit(self.name, method, self.optimizer, self.epochs, steps)

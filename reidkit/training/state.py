@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from reidkit.optim.optimizers import ScheduledAdam
+from reidkit.optim import ScheduledOptimizer
 from reidkit.training.method import Method
 from reidkit.utils.distributed import current_world
 
@@ -16,7 +16,7 @@ RESIZED = "resized."
 
 
 class State:
-    def __init__(self, method: Method, optimizer: ScheduledAdam) -> None:
+    def __init__(self, method: Method, optimizer: ScheduledOptimizer) -> None:
         self.method, self.optimizer = method, optimizer
         self.built = {name: (tensor.shape, tensor.dtype) for name, tensor in method.state_dict().items()}
 

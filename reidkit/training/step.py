@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reidkit.errors import UsageError
 from reidkit.models.batch_norm import running_statistics
-from reidkit.optim.optimizers import ScheduledAdam
+from reidkit.optim import ScheduledOptimizer
 from reidkit.training.method import Batch, Method
 from reidkit.utils.distributed import current_world
 
@@ -25,7 +25,7 @@ def worth_compiling(device: torch.device, images: int) -> bool:
 
 
 class Step:
-    def __init__(self, method: Method, optimizer: ScheduledAdam, *, compiled: bool = False) -> None:
+    def __init__(self, method: Method, optimizer: ScheduledOptimizer, *, compiled: bool = False) -> None:
         self.method, self.optimizer = method, optimizer
         if compiled:
             # Earlier stages' entries count towards the limit after which torch stops compiling a function.

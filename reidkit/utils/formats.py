@@ -4,6 +4,7 @@ To change what a file holds, append a step to its kind at the end of this module
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from sqlite3 import Connection
@@ -79,12 +80,35 @@ def _add_people_and_code(inputs: Fields) -> None:
     inputs.update(people=None, code={})
 
 
-CONFIG: Format[Fields] = Format("run config", [_add_test_interpolation])
+_HEAD = {"layers": [], "stripes": 1, "columns": 1, "tokens": "patches", "centring": False}
+_OPTIMIZER = {"name": "adam", "layer_decay": 1.0, "schedule": {"name": "step"}, "decay_norms_and_biases": True}
+_OPTIMIZER |= {"frozen_layers": 0, "frozen_batch_norm": False, "clip_norm": None}
+_add_heads_and_optimizers = AddedKeys(
+    {"model.backbone_defaults": False}
+    | {f"model.{key}": None for key in _HEAD}
+    | {f"{stage}.model.{key}": value for stage in ("labeler", "method") for key, value in _HEAD.items()}
+    | {
+        f"{stage}.optimizer.{key}": value
+        for stage in ("labeler", "labeler.pretraining", "method")
+        for key, value in _OPTIMIZER.items()
+    }
+)
+
+
+def _keep_input_size(model: Fields) -> None:
+    """A timm model was built for its own input size alone, unless its arguments said otherwise."""
+    with suppress(KeyError, TypeError, AttributeError):  # Opening the model reports any damage.
+        if model["backbone"]["name"] == "timm":
+            options = model["backbone"]["options"]
+            options["arguments"] = {"dynamic_img_size": False, "dynamic_img_pad": False} | (options["arguments"] or {})
+
+
+CONFIG: Format[Fields] = Format("run config", [_add_test_interpolation, _add_heads_and_optimizers])
 INPUTS: Format[Fields] = Format("inputs", [_add_people_and_code])
 RESULTS: Format[Fields] = Format("results")
 LOG: Format[Fields] = Format("log")
 TABLE: Format[Fields] = Format("table")
-MODEL: Format[Fields] = Format("model")
+MODEL: Format[Fields] = Format("model", [_keep_input_size])
 CHECKPOINT: Format[Fields] = Format("checkpoint")
 LABELS: Format[Fields] = Format("label")
 """A step takes one row's cells."""

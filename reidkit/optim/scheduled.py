@@ -1,0 +1,48 @@
+"""An optimiser at work in one stage. Its rates and state are device tensors, so a CUDA graph can replay its step."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from reidkit.errors import UsageError
+from reidkit.optim.groups import parameter_groups
+from reidkit.optim.optimizers import Optimizer
+
+
+class ScheduledOptimizer:
+    """Trains all of a module's trainable parameters, as the options say, over a stage of `epochs`."""
+
+    def __init__(self, options: Optimizer, module: nn.Module, device: torch.device, epochs: float = math.inf) -> None:
+        self.options, self.epochs = options, epochs
+        self.parameters = {name: value for name, value in module.named_parameters() if value.requires_grad}
+        if not self.parameters:
+            raise UsageError("This stage has no parameter left to train. Lower its optimizer.frozen_layers.")
+        groups = [group | {"lr": torch.zeros((), device=device)} for group in parameter_groups(module, options)]
+        self.torch = options.build(groups, device)
+        # torch would make these at its first step. Made now, they can be restored and reset in place.
+        for value in self.parameters.values():
+            self.torch.state[value] = options.initial_state(value)
+
+    def begin_epoch(self, epoch: int, *, afresh: bool = False) -> None:
+        """Set the epoch's learning rates and, if `afresh`, forget the momentum."""
+        for value in self.parameters.values() if afresh else ():
+            for key, tensor in self.options.initial_state(value).items():
+                self.torch.state[value][key].copy_(tensor)
+        for group in self.torch.param_groups:
+            group["lr"].fill_(self.options.rate(epoch, self.epochs) * group["factor"])
+
+    def step(self) -> None:
+        """Clip the gradients if the options say so, apply them and clear them."""
+        if self.options.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters.values(), self.options.clip_norm)
+        self.torch.step()
+        self.torch.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the tensors that a checkpoint must hold, under their parameters' names."""
+        return {
+            f"{name}.{key}": tensor
+            for name, value in self.parameters.items()
+            for key, tensor in self.torch.state[value].items()
+        }
