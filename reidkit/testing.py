@@ -87,8 +87,9 @@ def check_method(method: Factory | str, overrides: Overrides = (), *, registry: 
     to the host, if its shapes or Python numbers change, or if a tensor that it uses has been replaced.
     """
     registry = registry or Registry.discover()
-    if not isinstance(name := method, str):
-        registry.add("method", name := f"{method.__name__}-{id(method)}", method)
+    name = method if isinstance(method, str) else method.__name__
+    if not isinstance(method, str):
+        registry.add("method", name := f"{name}-{len(registry.components('method'))}", method)
     factory = registry.get("method", name).factory
     labeler = [] if getattr(getattr(factory, "needs", None), "labeler", None) else ["labeler.name=truth"]
     layers = [read_overrides([*MINIATURE, f"method.name={name}", *labeler]), read_overrides(overrides)]

@@ -38,7 +38,7 @@ def test_true_labels_and_links_are_all_right(train, method):
         (["labeler.name=dbscan", *SOURCE], "takes no source set"),
         (["source.root=somewhere"], r"source\.name is not set"),
         (["method.name=asm"], r"Only ResNets.*model\.non_local=0"),
-        (["method.name=adca", "model.backbone=timm", "model.variant=test_resnet"], r"model\.two_stems=false"),
+        (["model.two_stems=true", "model.backbone=timm", "model.variant=test_resnet"], r"model\.two_stems=false"),
         (["model.backbone=timm", "model.variant=resnet_18"], "Did you mean 'resnet18'"),
     ],
 )

@@ -27,7 +27,7 @@ def test_prediction_alignment_gives_the_worked_example_and_detaches_nothing():
     visible = torch.tensor([[2.0, 0, 0], [0, 2, 0]], dtype=torch.float64, requires_grad=True)
     infrared = torch.tensor([[1.0, 0, 1], [0, 2, 1]], dtype=torch.float64, requires_grad=True)
     first, second = prediction_alignment(visible, infrared)
-    weights = OTLA().weights
+    weights = OTLA.Options().weights
     total = weights.visible_alignment * first + weights.infrared_alignment * second
     assert_near(torch.stack([first, second, total]), [0.3508, 0.1573, 0.1137], 5e-5)
     assert torch.autograd.gradcheck(prediction_alignment, (visible, infrared))
@@ -74,7 +74,7 @@ def test_repeated_images_average_probabilities_not_logits():
 
 
 def test_the_schedule_is_the_papers():
-    rates = [OTLA().optimizer.rate(epoch) for epoch in (0, 4, 9, 19, 20, 49, 50, 80)]
+    rates = [OTLA.Options().optimizer.rate(epoch) for epoch in (0, 4, 9, 19, 20, 49, 50, 80)]
     assert rates == pytest.approx([3.5e-4, 1.75e-3, 3.5e-3, 3.5e-3, 3.5e-4, 3.5e-4, 3.5e-5, 3.5e-5])
 
 

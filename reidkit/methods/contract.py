@@ -62,17 +62,17 @@ class Handover:
         return self.labeler if self.labeler is not None and self.true_classes is None else FixedLabels(self.labels)
 
 
-def with_terms(stage: Stage, changes: Mapping[str, Term], images: int) -> Stage:
+def with_terms(main: Stage, changes: Mapping[str, Term], images: int) -> Stage:
     """Return a stage that configures the loss terms of whatever it fits. No label reaches the number of `images`."""
 
     class Configuring:
-        def fit(self, name: str, method: Method, *schedule: Any, **options: Any) -> None:
+        def fit(self, stage: str, method: Method, *schedule: Any, **options: Any) -> None:
             # A side stage, such as pre-training, need not have every term of the main one.
             known = {key: each for key, each in changes.items() if each.loss is not None or key in method.terms.weights}
-            method.configure(changes if name == stage.name else known, images)
-            stage.loop.fit(name, method, *schedule, **options)
+            method.configure(changes if stage == main.name else known, images)
+            main.loop.fit(stage, method, *schedule, **options)
 
         def __getattr__(self, name: str) -> Any:
-            return getattr(stage.loop, name)
+            return getattr(main.loop, name)
 
-    return replace(stage, loop=Configuring())
+    return replace(main, loop=Configuring())

@@ -83,13 +83,15 @@ class Method(nn.Module):
         self.encoder, self.terms = encoder, LossTerms(terms)
         self.loss_weights = nn.Buffer(torch.tensor(list(self.terms.weights.values()), dtype=torch.float32))
         self._passes: list[tuple[list[Tensor], Tensor]] = []
+        self._configured = False
 
     def configure(self, changes: Mapping[str, Term], images: int) -> None:
-        """Apply `method.losses`. The core calls this once, before it makes the optimiser."""
+        """Apply `method.losses`. The core calls this before it makes the optimiser."""
+        if self._configured:  # A method that is fitted again keeps what its losses have learnt.
+            return
+        self._configured = True
         self.terms.configure(changes, self.encoder.width, self.class_count or images)
-        weights = dict(zip(self.terms.weights, self.loss_weights.tolist(), strict=False))
-        weights |= {name: self.terms.weights[name] for name in changes if changes[name].weight is not None}
-        self.loss_weights = self.loss_weights.new_tensor([weights.get(name, 1.0) for name in self.terms.weights])
+        self.loss_weights = nn.Buffer(self.loss_weights.new_tensor(list(self.terms.weights.values())))
         if (self.terms.added or self.terms.replaced) and type(self).embeddings is Method.embeddings:
             self.encoder.register_forward_hook(_remembering(self._passes), with_kwargs=True)
 
