@@ -115,12 +115,24 @@ def _configure(layers: Sequence[Layer], registry: Registry, carry_over: bool) ->
         torch.default_generator.manual_seed(builder.tree["seed"] % 2**63)
         method, factory, needs = builder.method()
         losses = builder.losses(method)
-        labeler = builder.labeler(needs, carry_over)
+        labeler, procedure = builder.labeler(needs, carry_over)
         assigner = builder.assigner(needs)
-    read_source = builder.source(labeler[0])
+    read_source = builder.source(labeler)
     origin = layers, builder.schema.used, builder.dropped()
-    stages = *labeler, assigner, method, factory, needs, losses
-    return Experiment(builder.config(), *scoring, *model, *stages, read_source, *origin)
+    return Experiment(
+        builder.config(),
+        *scoring,
+        *model,
+        labeler,
+        procedure,
+        assigner,
+        method,
+        factory,
+        needs,
+        losses,
+        read_source,
+        *origin,
+    )
 
 
 def configure_scoring(layers: Sequence[Layer], registry: Registry) -> Scoring:
@@ -189,7 +201,8 @@ class _Builder:
             self.schema.read[key] = unset
             if not (given := mappings([layer for layer in given if layer.rank > unset], key, "name")):
                 continue
-            tree, loss, weight = {}, None, None
+            tree: dict[str, Any] = {}
+            loss, weight = None, None
             if any(layer.value.keys() - {"weight"} for layer in given):
                 if (default := getattr(own.get(name), "loss", None)) is not None and not section(given, "name"):
                     given.insert(0, Layer(self.schema.describe(Loss, default), DEFAULTS))

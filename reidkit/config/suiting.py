@@ -14,7 +14,8 @@ def backbone_settings(config: Mapping[str, Any], backbone: partial[Any], asked: 
     """
     if not (config["model"]["backbone_defaults"] and hasattr(backbone.func, "stage_defaults")):
         return {}
-    preferred, changes = backbone.func.stage_defaults(**backbone.keywords), {}
+    preferred = backbone.func.stage_defaults(**backbone.keywords)
+    changes: dict[str, Any] = {}
     for key, value in flatten({stage: config[stage] for stage in ("labeler", "method")}).items():
         ending = ".".join(key.split(".")[-2:])
         if {key, ending, key.removesuffix(".name")} & set(asked):

@@ -37,6 +37,7 @@ def folded(encoder: Encoder) -> Encoder:
 class FoldedConvolution(nn.Module):
     def __init__(self, convolution: nn.Conv2d, norm: Any, dtype: torch.dtype, *, relu: bool = True) -> None:
         super().__init__()
+        # torch's fuse_conv_bn_weights rounds the bias otherwise, which would change what a stored recipe trains to.
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         self.weight = (convolution.weight * scale[:, None, None, None]).to(dtype, memory_format=torch.channels_last)
         self.bias, self.relu = (norm.bias - norm.running_mean * scale).to(dtype), relu

@@ -95,7 +95,7 @@ class TimmBackbone(Backbone):
         return {f"net.{name}": groups.get(name, top) for name, _ in self.net.named_parameters()}
 
     def undecayed(self) -> list[Tensor]:
-        names = getattr(self.net, "no_weight_decay", set)()
+        names: Any = getattr(self.net, "no_weight_decay", set)()
         return [value for name, value in self.net.named_parameters() if name in names]
 
     def rename(self, key: str) -> str:
@@ -112,6 +112,7 @@ class TimmBackbone(Backbone):
         return super().adapt(tensors)
 
     def _maps(self, net: Any, images: Tensor) -> list[Tensor]:
+        pairs: list[tuple[Tensor, Any]]
         if self.layers:
             options = {"norm": True, "stop_early": True, "intermediates_only": True}
             options |= {} if self.tokens == "patches" else {"return_prefix_tokens": True}
@@ -127,8 +128,11 @@ class TimmBackbone(Backbone):
 
     @torch.no_grad()
     def _takes(self, arguments: Arguments, size: Sequence[int]) -> bool:
+        """Whether the model, built with these arguments, loads these weights and works at this size."""
         try:
-            self._maps(_create(self.variant, arguments).eval(), torch.zeros(1, 3, *size))
+            other = TimmBackbone(self.variant, arguments).eval()
+            other.load_state_dict(other.adapt(self.net.state_dict()), strict=False)
+            self._maps(other.net, torch.zeros(1, 3, *size))
         except (*FAILURES, UsageError):
             return False
         return True

@@ -12,7 +12,8 @@ from reidkit.optim.optimizers import Groups, Optimizer
 
 def parameter_groups(module: nn.Module, options: Optimizer) -> Groups:
     """Return torch's groups for the trainable parameters. A group's `factor` is its share of the learning rate."""
-    factors, exempt = {}, set[Tensor]()
+    factors: dict[Tensor, float] = {}
+    exempt: set[Tensor] = set()
     for backbone in _backbones(module):
         depths = _depths(backbone)
         top = max(depths.values(), default=0)
