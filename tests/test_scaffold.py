@@ -17,15 +17,18 @@ from reidkit.testing import check_assigner, check_labeler, check_plugin
 def test_new_plugins_install_and_pass_their_own_tests(cli, tmp_path):
     cli("new-plugin", "My-Idea")
     cli("new-plugin", "reidkit_idea2", "--kind", "assigner", "--output", "second")
+    cli("new-plugin", "third", "--kind", "loss")
+    cli("new-plugin", "fourth", "--kind", "method")
     install = ["install", "-q", "--no-build-isolation", "--no-index", "--target", "site", "./My-Idea", "./second"]
+    install += ["./third", "./fourth"]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     code = (
         "import pytest, reidkit.cli; reidkit.cli.main(['plugins']);"
-        "raise SystemExit(pytest.main(['-q', 'My-Idea/tests', 'second/tests']))"
+        "raise SystemExit(pytest.main(['-q', 'My-Idea/tests', 'second/tests', 'third/tests', 'fourth/tests']))"
     )
     environment = os.environ | {"PYTHONPATH": "site"}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0 and "4 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "8 passed" in done.stdout, done.stdout
     assert "my_idea (reidkit-my-idea 0.1.0)" in done.stdout and "- margin: 0.0" in done.stdout
 
 

@@ -133,7 +133,7 @@ def _add_plugins(group: Any) -> None:
 
     new = _command(group, "new-plugin", commands.new_plugin, "write an installable plugin package, with tests")
     new.add_argument("name", metavar="NAME")
-    new.add_argument("--kind", choices=("labeler", "assigner"), default="labeler")
+    new.add_argument("--kind", choices=("labeler", "assigner", "loss", "method"), default="labeler")
     new.add_argument("--output", type=Path, metavar="DIR", help="a new folder (default: NAME)")
 
 

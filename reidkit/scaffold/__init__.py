@@ -22,6 +22,7 @@ def new_plugin(name: str, kind: str = "labeler", folder: Path | None = None) -> 
     if folder.exists():
         raise UsageError(f"{folder} already exists. Choose another name, or another --output.")
     names = {"kind": kind, "name": component, "package": package, "cls": f"{component}_{kind}".title().replace("_", "")}
+    names["key"] = f"method.losses.{component}" if kind == "loss" else kind
     files = {
         "pyproject.toml": "pyproject.toml",
         "README.md": "README.md",

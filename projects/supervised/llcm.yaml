@@ -1,0 +1,4 @@
+# The supervised baseline on LLCM, with the settings of the other two benchmarks, untuned.
+_BASE_: [../../configs/datasets/llcm.yaml, ../../configs/models/resnet50.yaml]
+method:
+  name: supervised

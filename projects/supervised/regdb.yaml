@@ -1,0 +1,4 @@
+# The supervised baseline on one trial of RegDB. It reads the true identities of both modalities.
+_BASE_: [../../configs/datasets/regdb.yaml, ../../configs/models/resnet50.yaml]
+method:
+  name: supervised

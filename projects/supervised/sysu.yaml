@@ -1,0 +1,4 @@
+# The supervised baseline on SYSU-MM01. It reads the true identities of both modalities.
+_BASE_: [../../configs/datasets/sysu.yaml, ../../configs/models/resnet50.yaml]
+method:
+  name: supervised

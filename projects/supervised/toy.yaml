@@ -1,0 +1,14 @@
+# The supervised baseline on drawn pedestrians: 600 steps of 48 images, a little less than BMIL's toy recipe sees.
+_BASE_: [../../configs/datasets/toy.yaml, ../../configs/models/resnet18.yaml]
+method:
+  name: supervised
+  mirror: false
+  sampler: {classes: 8, instances: 2}
+  optimizer: {warmup_epochs: 2, milestones: [14, 18]}
+  view: [&crop {name: pad_crop, padding: 4}, flip, normalize, channel_erase]
+  augmented_view: [*crop, flip, normalize, channel_erase, channel_exchange]
+  infrared_view: [*crop, flip, normalize, channel_erase, adaptive_gray]
+train:
+  epochs: 20
+  steps: 30
+  evaluate_every: 0
