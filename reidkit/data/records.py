@@ -44,6 +44,10 @@ class Record(NamedTuple):
     identity: int
     camera: int
     modality: Modality
+    track: str | None = None
+    """A tracker's name for one person, which holds under this camera only."""
+    time: float | None = None
+    """In seconds, on one clock for the whole data set."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Dataset:
     """A benchmark's published `counts`."""
     names: Mapping[int, str] = field(default_factory=dict)
     """The normalised name of each identity number, where the numbers are the reader's own, as with a manifest."""
+    cameras: Mapping[int, str] = field(default_factory=dict)
+    """The normalised name of each camera number that a manifest names."""
+    track_problem: str | None = None
+    """Why a manifest's tracks and times could not be read. It stops only the runs that would use them."""
 
     def __post_init__(self) -> None:
         if bool(self.query) != bool(self.gallery):

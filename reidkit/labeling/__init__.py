@@ -9,9 +9,13 @@ from reidkit.labeling.clusterers import (
     Samples,
     call_labeler,
 )
+from reidkit.labeling.constraints import ConstraintOptions
 from reidkit.labeling.fixed import FileLabeler, LabelReader, TrueLabeler
+from reidkit.labeling.partition import Constraints, Partition
 
 __all__ = [
+    "ConstraintOptions",
+    "Constraints",
     "Dbscan",
     "DbscanOptions",
     "FileLabeler",
@@ -19,6 +23,7 @@ __all__ = [
     "JaccardOptions",
     "LabelReader",
     "Labeler",
+    "Partition",
     "Samples",
     "TrueLabeler",
     "call_labeler",

@@ -41,9 +41,14 @@ class Inputs:
 
     @classmethod
     def take(
-        cls, config: Mapping[str, Any], dataset: Dataset, source: Dataset | None, code: Mapping[str, str]
+        cls,
+        config: Mapping[str, Any],
+        dataset: Dataset,
+        source: Dataset | None,
+        code: Mapping[str, str],
+        tracks: bool = False,
     ) -> "Inputs":
-        """Refuses a run whose score would be false."""
+        """Refuses a run whose score would be false. Tracks and their times are listed only for a run that uses them."""
         training, test = digests(dataset, dataset.train), digests(dataset, dataset.test)
         borrowed = digests(source, source.training("visible")) if source else {}
         seen = {"The training set holds": _all(training), "The source set holds": _all(borrowed)}
@@ -52,6 +57,9 @@ class Inputs:
             for prefix, role, images in (("", "train", training), ("", "test", test), ("source ", "train", borrowed))
             for record, digest in images.items()
         }
+        for record in training:
+            if tracks and record.track is not None:
+                listing[record.path] += f" {record.track} {record.time} {record.camera in dataset.cameras}"
         for key, path in _named_files(config):
             listing[f"the file of {key}"] = file_digest(path)
             if key.startswith(("model.weights", "labeler.checkpoints")):

@@ -16,7 +16,7 @@ from reidkit.config.resuming import as_begun
 from reidkit.data import MODALITIES, UNKNOWN, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
 from reidkit.inference import Model
-from reidkit.labeling import FixedLabels, Labeler, LabelReader, TrueLabeler
+from reidkit.labeling import ConstraintOptions, FixedLabels, Labeler, LabelReader, TrueLabeler
 from reidkit.labeling.label_files import labels_digest
 from reidkit.labels import renumber, require_clusters
 from reidkit.methods import Handover
@@ -88,7 +88,12 @@ class Run:
         for note in notes_on(experiment):
             logger.warning("%s", note)
         source = self._read_source()
-        self.inputs = Inputs.take(self.config, dataset, source, registry.outside_code(experiment.factories))
+        options = getattr(experiment.method, "constraints", None)
+        self.known = options if isinstance(options, ConstraintOptions) else None
+        self.constraints = self.known.read(dataset) if self.known else None
+        self.setting = self.known.setting(dataset) if self.known else "unsupervised"
+        code, tracks = registry.outside_code(experiment.factories), bool(self.known and self.known.tracks)
+        self.inputs = Inputs.take(self.config, dataset, source, code, tracks)
         settings = {key: value for key, value in flatten(self.config).items() if not Path(str(value)).is_absolute()}
         current_world().require_same("settings", repr([settings, runtime.precision]))
         current_world().require_same("data", self.inputs.digest())
@@ -112,7 +117,8 @@ class Run:
         handover, method = self._label()
         if isinstance(procedure, Procedure):
             stage = self._stage("train", procedure, self.config.train)
-            method = self.experiment.train_method(stage, self._link(replace(handover, modalities=tuple(self.images))))
+            handover = replace(handover, modalities=tuple(self.images), constraints=self.constraints)
+            method = self.experiment.train_method(stage, self._link(handover))
         assert method is not None
 
         results = self._results(method)
@@ -145,16 +151,19 @@ class Run:
         labeler = self.experiment.labeler
         if not isinstance(labeler, LabelReader):
             return None
-        return {
-            modality: renumber(labeler.read(self.dataset, modality)) for modality in self.experiment.method.modalities
-        }
+        return {modality: renumber(labeler.read(self.dataset, modality)) for modality in self._labelled_modalities()}
+
+    def _labelled_modalities(self) -> list[Modality]:
+        return [each for each in self.experiment.method.modalities if self.dataset.training(each)]
 
     def _label(self) -> tuple[Handover, Method | None]:
         """The labeling stage's result, and the method that it trained, if the run will need that."""
         labeler, procedure = self.experiment.labeler, self.experiment.labeler_procedure
-        modalities, continued = self.experiment.method.modalities, self.experiment.needs.labeler_weights
+        modalities, continued = self._labelled_modalities(), self.experiment.needs.labeler_weights
         if procedure is None or (self.given and not continued):
             return Handover(self.given or {}), None
+        if self.experiment.needs.clusters and not isinstance(labeler, TrainedLabeler):
+            return Handover({}, labeler=cast(Labeler, labeler)), None
         images = len(self.dataset.train) + (len(self.source.images) if self.source else 0)
         if isinstance(labeler, TrainedLabeler):
             labels = {}
@@ -204,7 +213,10 @@ class Run:
             return "semi-supervised" if isinstance(experiment.method, Procedure) and not true_links else "supervised"
         if true_links:
             return "true links"
-        return "given labels" if self.given else "domain-adaptive" if self.source else "unsupervised"
+        start = "given labels" if self.given else "domain-adaptive" if self.source else None
+        if start is None or self.setting == "supervised":
+            return self.setting
+        return f"{start}, {self.setting}".replace(", unsupervised", "")
 
     def _results(self, method: Method) -> dict[str, Any]:
         experiment, config = self.experiment, self.config
