@@ -1,5 +1,15 @@
-# BMIL on your own crops. The number of training images in the larger modality chooses one of these recipes.
-_BY_SIZE_:
-  0: small.yaml
-  1500: medium.yaml
-  5000: large.yaml
+# SWIFT on your own crops: the closed form, then fine-tuning, which is kept only if it helps.
+_BASE_: [../../configs/datasets/folder.yaml, ../../configs/models/resnet18.yaml]
+data:
+  size: [128, 64]
+labeler:
+  name: swift
+  # SWIFT has no labeling stage. These serve method.name=none.
+  epochs: 6
+  steps: 25
+  sampler: {batch_size: 32, instances: 4}
+  view: [{name: pad_crop, padding: 4}, flip, normalize, erase]
+method:
+  name: swift
+train:
+  evaluate_every: 0

@@ -3,12 +3,26 @@
 from typing import Any
 
 from reidkit.clustering.density import dbscan
+from reidkit.clustering.frames import near_duplicates
 from reidkit.clustering.jaccard import Graph, jaccard_graph
+from reidkit.clustering.linking import Links, mutual_links
 from reidkit.clustering.neighbours import Backend, Neighbours, nearest_neighbours
 from reidkit.clustering.reciprocal import Variant
 from reidkit.utils.arrays import Array, like
 
-__all__ = ["Backend", "Graph", "Neighbours", "Variant", "cluster", "dbscan", "jaccard_graph", "nearest_neighbours"]
+__all__ = [
+    "Backend",
+    "Graph",
+    "Links",
+    "Neighbours",
+    "Variant",
+    "cluster",
+    "dbscan",
+    "jaccard_graph",
+    "mutual_links",
+    "near_duplicates",
+    "nearest_neighbours",
+]
 
 
 def cluster(

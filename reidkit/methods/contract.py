@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reidkit.assigners import Assigner
 from reidkit.data import MODALITIES, Modality
-from reidkit.labeling import FixedLabels, Labeler
+from reidkit.labeling import Constraints, FixedLabels, Labeler
 from reidkit.methods.cluster_contrast import SelfTraining
 from reidkit.models import Encoder
 from reidkit.training import Method, Stage, Term
@@ -28,6 +28,8 @@ class Needs:
     """Whether it continues the labeler's network, which is then trained even under fixed labels."""
     relabels: bool = False
     """Whether it calls the labeler again each epoch. The run warns when the chosen labeler cannot serve."""
+    clusters: bool = False
+    """Whether it calls the labeler on features of its own. A labeler that does not train itself then has no stage."""
     augmented_scores: bool = False
     """Whether it can serve an assigner that needs scores from channel-augmented images."""
     self_training: SelfTraining = SelfTraining()
@@ -50,6 +52,8 @@ class Handover:
     """Under the assigner `truth` only, this is the visible class of each infrared image, or -1."""
     modalities: tuple[Modality, ...] = MODALITIES
     """The modalities that have training images."""
+    constraints: Constraints | None = None
+    """What the method's option `constraints`, if it has one, lets it know of the training images."""
 
     def continued(self, encoder: Encoder) -> Encoder:
         """Copy the labeler's weights into the encoder, and return it."""

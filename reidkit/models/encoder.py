@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from reidkit.errors import UsageError
 from reidkit.models.backbone import Backbone
 from reidkit.models.batch_norm import GroupedBatchNorm, Grouping, group_batch_norms, neck
+from reidkit.models.discriminant import DiscriminantHead
 from reidkit.models.groups import Shares, group_shares, group_sizes, interleave, own_part, spans_processes
 from reidkit.models.heads import Head, ModalityCentring, PoolingHead, PoolingName, Tokens, average
 from reidkit.options import Count, Natural, Weight
@@ -49,6 +50,8 @@ class Architecture:
     """Whether a vision transformer gives its pooled patches, its class token or both."""
     centring: bool = False
     """Whether each modality's running mean is subtracted before the BNNeck."""
+    projection: Natural = 0
+    """If set, a `DiscriminantHead` of this width takes the place of pooling. The method has to fit it."""
 
     def __post_init__(self) -> None:
         if self.bn_group_size == 1:
@@ -58,6 +61,8 @@ class Architecture:
 
     def head(self, widths: Sequence[int]) -> Head:
         """Build the head for chosen maps that have these numbers of channels."""
+        if self.projection:
+            return DiscriminantHead(widths, self.projection)
         class_tokens = {"patches": 0, "both": len(widths) // 2, "class": len(widths)}[self.tokens]
         return PoolingHead(widths, self.pooling, (self.stripes, self.columns), class_tokens)
 

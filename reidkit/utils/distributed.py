@@ -120,6 +120,16 @@ def current_world() -> World:
     return _current.get()
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Let each process work by itself, for work whose shapes the processes might not agree on."""
+    token = _current.set(World())
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def is_launched() -> bool:
     return {"RANK", "MASTER_ADDR"} <= os.environ.keys() and int(os.environ.get("WORLD_SIZE", 1)) > 1
 

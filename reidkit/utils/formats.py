@@ -80,7 +80,7 @@ def _add_people_and_code(inputs: Fields) -> None:
     inputs.update(people=None, code={})
 
 
-_HEAD = {"layers": [], "stripes": 1, "columns": 1, "tokens": "patches", "centring": False}
+_HEAD = {"layers": [], "stripes": 1, "columns": 1, "tokens": "patches", "centring": False, "projection": 0}
 _OPTIMIZER = {"name": "adam", "layer_decay": 1.0, "schedule": {"name": "step"}, "decay_norms_and_biases": True}
 _OPTIMIZER |= {"frozen_layers": 0, "frozen_batch_norm": False, "clip_norm": None}
 _add_heads_and_optimizers = AddedKeys(

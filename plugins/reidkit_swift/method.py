@@ -1,0 +1,199 @@
+"""SWIFT on the training loop: the closed form, fine-tuning against its labels, and the closed form again."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import ClassVar, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reidkit.augmentation import Erase, Flip, Normalize, PadCrop, View
+from reidkit.data import MODALITIES, Modality
+from reidkit.labeling import ConstraintOptions, Constraints
+from reidkit.labels import cluster_count, require_clusters
+from reidkit.memories import ClusterMemory
+from reidkit.methods import Handover, Needs
+from reidkit.methods.cluster_contrast import MemoryOptions, SelfTraining
+from reidkit.models import Architecture, DiscriminantHead
+from reidkit.optim import AdamW, CosineSchedule, Optimizer
+from reidkit.options import Size
+from reidkit.samplers import CrossCameraSampler, Sampler, draw_images
+from reidkit.training import Batch, Draw, Labelled, Method, Output, Plan, Procedure, Stage, Terms
+from reidkit.utils.distributed import alone
+from reidkit_swift import closed_form
+from reidkit_swift.augmentation import RandomSensor
+from reidkit_swift.closed_form import Choices, Search
+from reidkit_swift.reading import make_colour_blind, read_site
+from reidkit_swift.site import Site, group_means
+from reidkit_swift.validation import held_out_separation, hold_out
+
+logger = logging.getLogger(__name__)
+
+SIZE, LAYERS = (128, 64), (2, 3)
+CPU_STEPS = (20, 80)
+"""The fewest and the most in an epoch. The budget counts steps and not seconds, so that a seed repeats its run."""
+
+
+class SWIFT(Method):
+    """SWIFT: a head and pseudo-labels in closed form, then fine-tuning, which is kept only if it helped."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Options(Procedure):
+        size: Size = SIZE
+        model: Architecture = Architecture(layers=LAYERS, projection=512, neck="none")
+        search: Search = Search()
+        constraints: ConstraintOptions = ConstraintOptions()
+        optimizer: Optimizer = AdamW(
+            lr=2e-4, weight_decay=0.01, schedule=CosineSchedule(), warmup_epochs=2, frozen_batch_norm=True
+        )
+        memory: MemoryOptions = MemoryOptions(temperature=0.1, momentum=0.8, rule="mean")
+        sampler: Sampler = CrossCameraSampler(batch_size=16, instances=2)
+        """It draws each modality's part of a batch."""
+        view: View = (RandomSensor(), PadCrop(6), Flip(), Normalize())
+        colour_view: View = (PadCrop(6), Flip(), Normalize(), Erase())
+        """It takes the place of `view` for a set with no infrared images, where colour tells people apart."""
+
+        epochs: ClassVar[int] = 6
+        steps: ClassVar[None] = None
+        modalities: ClassVar[tuple[Modality, ...]] = MODALITIES
+
+        def __post_init__(self) -> None:
+            if not self.model.projection:
+                raise ValueError("model.projection is the width of the head that SWIFT fits, so it cannot be 0.")
+
+        def loss_terms(self) -> Terms:
+            return {"contrast": 1.0}
+
+    needs = Needs(
+        labeler="swift",
+        clusters=True,
+        infrared=False,
+        self_training=SelfTraining(size=SIZE, model=Architecture(layers=LAYERS, stripes=8, neck="none")),
+    )
+
+    def __init__(self, options: Options, stage: Stage, handover: Handover) -> None:
+        super().__init__(stage.encoder(), options.loss_terms())
+        self.options, self.labeler, self.tunes = options, handover.relabeler(), stage.epochs > 0
+        self.images = {modality: stage.images(modality) for modality in handover.modalities}
+        count = sum(map(len, self.images.values()))
+        self.constraints = handover.constraints or Constraints.none(count)
+        self.classes = nn.Buffer(torch.full((count,), -1))
+        """The pseudo-label of every image, in one numbering for both modalities."""
+        self.taught = nn.Buffer(torch.full((count,), -1))
+        """The same without the classes that are held out of fine-tuning."""
+        self.choices = nn.Buffer(torch.zeros(len(Choices._fields)))
+        self.separation = nn.Buffer(torch.zeros(2))
+        """Of the held-out classes, before and after fine-tuning."""
+        self.memories = nn.ModuleDict(
+            {each: ClusterMemory(count // 2 + 1, self.encoder.width, **asdict(options.memory)) for each in self.images}
+        )
+        self.untuned = copy.deepcopy(self.encoder).requires_grad_(False)
+        self.default_steps = _steps(count, next(iter(self.images.values())).device)
+
+    @property
+    def head(self) -> DiscriminantHead:
+        return cast(DiscriminantHead, self.encoder.head)
+
+    @torch.no_grad()
+    def start(self) -> None:
+        if "infrared" in self.images:
+            make_colour_blind(self.encoder.backbone)
+        site, labels, choices = self._fit()
+        require_clusters(labels, "training")
+        self._keep(labels, choices)
+        self.untuned.load_state_dict(self.encoder.state_dict())
+        self.taught.copy_(labels.masked_fill(hold_out(site, labels), -1))
+        self._fill_memories(site)
+        if self.tunes:
+            self.separation[0] = held_out_separation(self.head, site, labels, self.taught.cpu() < 0)
+
+    def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
+        view, plan = self.options.view if "infrared" in self.images else self.options.colour_view, {}
+        for modality, labels in self._by_modality(self.taught.cpu()).items():
+            if (labels >= 0).any():
+                indices = draw_images(self.options.sampler, labels, self.images[modality].cameras, steps, rng)
+                plan[str(modality)] = Draw(self.images[modality], view, indices, labels[indices])
+        return plan
+
+    def forward(self, batch: Batch) -> Output:
+        """Contrast each image with the centroids of each modality in which its class has one."""
+        features = self.encoder(**{modality: part.images for modality, part in batch.items()}).embedding
+        labels = torch.cat([part.labels for part in batch.values()])
+        memories = cast(list[ClusterMemory], list(self.memories.values()))
+        losses = [memory(features, labels.where(memory.active[labels], -1)) for memory in memories]
+        return Output({"contrast": torch.stack(losses).sum()}, {"all": Labelled(features, labels)})
+
+    def embeddings(self, batch: Batch, output: Output) -> Mapping[str, Labelled]:
+        return output.features
+
+    def update(self, batch: Batch, output: Output) -> None:
+        features = output.features["all"].features.split([len(part.labels) for part in batch.values()])
+        for (modality, part), own in zip(batch.items(), features, strict=True):
+            cast(ClusterMemory, self.memories[modality]).update(own, part.labels)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        if not self.tunes:
+            return
+        site, labels, choices = self._fit()
+        self.separation[1] = held_out_separation(self.head, site, self.classes.cpu(), self.taught.cpu() < 0)
+        before, after = self.separation.tolist()
+        if kept := after > before and cluster_count(labels) >= 2:
+            self._keep(labels, choices)
+            self.untuned.load_state_dict(self.encoder.state_dict())
+        else:
+            self.encoder.load_state_dict(self.untuned.state_dict())
+        outcome = "kept" if kept else "undone"
+        logger.info("Fine-tuning took the held-out classes' d' from %.2f to %.2f, and is %s.", before, after, outcome)
+
+    def labels(self) -> Mapping[Modality, Tensor]:
+        return {modality: _compact(labels) for modality, labels in self._by_modality(self.classes).items()}
+
+    def links(self) -> Tensor | None:
+        if "infrared" not in self.images:
+            return None
+        visible, infrared = self._by_modality(self.classes).values()
+        return visible.new_full((len(self.classes) + 1,), -1).index_put_((visible,), _compact(visible))[infrared]
+
+    def notes(self) -> Mapping[str, float]:
+        notes = dict(zip(Choices._fields, self.choices.tolist(), strict=True))
+        for layer, pool in zip(self.encoder.chosen, self.head.layers, strict=True):
+            notes[f"layer_{layer}_weight"] = float(cast(Tensor, pool.weight))
+        before, after = self.separation.tolist()
+        return notes | ({"held_out_before": before, "held_out_after": after} if self.tunes else {})
+
+    def _fit(self) -> tuple[Site, Tensor, Choices]:
+        site, copies = read_site(self.encoder, list(self.images.values()), self.constraints)
+        with alone():
+            return site, *closed_form.fit(self.head, site, copies, self.labeler, self.options.search)
+
+    def _keep(self, labels: Tensor, choices: Choices) -> None:
+        self.classes.copy_(labels)
+        self.choices.copy_(torch.tensor(choices))
+
+    def _fill_memories(self, site: Site) -> None:
+        rows, head = torch.arange(len(site.cells)), self.head
+        for modality, own in self._by_modality(rows).items():
+            memory, own = cast(ClusterMemory, self.memories[modality]), own[self.taught.cpu()[own] >= 0]
+            if self.tunes and len(own):
+                blocks = (head.describe(head.align(*each)) for each in site.blocks(own, memory.bank.device))
+                features = torch.cat([F.normalize(each @ head.projection, dim=1) for each in blocks])
+                memory.reset(F.normalize(group_means(features, self.taught[own], len(memory.bank)), dim=1))
+                memory.active.zero_()[self.taught[own]] = True
+
+    def _by_modality(self, values: Tensor) -> dict[Modality, Tensor]:
+        return dict(zip(self.images, values.split([len(each) for each in self.images.values()]), strict=True))
+
+
+def _steps(images: int, device: torch.device) -> int:
+    """An epoch is a pass over the images on a GPU, and two thirds of one on a CPU, within bounds."""
+    return max(CPU_STEPS[1], images // 32) if device.type == "cuda" else int(np.clip(images // 48, *CPU_STEPS))
+
+
+def _compact(labels: Tensor) -> Tensor:
+    """Number the classes from 0 without gaps. Unlike `renumber`, it keeps a class that has one image here."""
+    return torch.cat([labels.new_tensor([-1]), labels]).unique(return_inverse=True)[1][1:] - 1

@@ -1,0 +1,43 @@
+"""What a fit knows of the training images."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from reidkit.labeling import Constraints
+
+BLOCK = 256
+
+
+class Site(NamedTuple):
+    """One row for each training image, the visible ones first. All stay on the CPU."""
+
+    cells: Tensor
+    """(N, cells, channels): the backbone's features, in float16."""
+    infrared: Tensor
+    cameras: Tensor
+    """No camera has images of both modalities."""
+    constraints: Constraints
+
+    @property
+    def domains(self) -> Tensor:
+        """The gap that the model has to cross: between the modalities or, with only one, between the cameras."""
+        return self.infrared.long() if self.infrared.any() else self.cameras
+
+    def blocks(self, rows: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the cells and the infrared mask of these rows, a few at a time."""
+        return ((self.cells[block].to(device), self.infrared[block].to(device)) for block in rows.split(BLOCK))
+
+
+def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Return the mean of the rows of each group in range(count), which is zero for an empty group."""
+    groups = groups.to(values.device)
+    sizes = groups.bincount(minlength=count).clamp(min=1).view(-1, *[1] * (values.ndim - 1))
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, groups, values) / sizes
+
+
+def evenly(count: int, most: int) -> Tensor:
+    """Return up to `most` rows, spread evenly over range(count)."""
+    return torch.arange(min(count, most)) * count // min(count, most)
