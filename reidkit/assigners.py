@@ -40,6 +40,8 @@ class Assignment(NamedTuple):
 
 
 class Assigner(Protocol):
+    """Says which visible class each infrared image or cluster belongs to."""
+
     def __call__(self, scores: Tensor, /, *augmented: Tensor, **items: Items) -> Array:
         """Return a column for each row of the (rows, columns) `scores`, or -1. A higher score is a better match.
 
@@ -68,14 +70,17 @@ class TrueAssigner:
 
 
 def needs_augmented_scores(assigner: object) -> bool:
+    """Return whether the assigner also takes scores from channel-augmented images."""
     return getattr(assigner, "augmented", False) is True
 
 
 def needs_features(assigner: object) -> bool:
+    """Return whether the assigner also takes the features and cameras of its rows and columns."""
     return getattr(assigner, "uses_features", False) is True
 
 
 def is_soft(assigner: object) -> bool:
+    """Return whether the assigner gives (rows, columns) weights in place of one column for each row."""
     return getattr(assigner, "soft", False) is True
 
 

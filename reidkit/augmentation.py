@@ -20,6 +20,7 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 def luma(images: Tensor) -> Tensor:
+    """Return the brightness of each pixel of (N, 3, H, W) RGB images."""
     red, green, blue = images.split(1, dim=1)
     return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
@@ -102,7 +103,7 @@ def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
 
 
 class Named(nn.Module):
-    """In a default view, stands for another plugin's augmentation. The config builder puts the real one in."""
+    """Stands for another plugin's augmentation in a default view. The config builder puts the real one in."""
 
     def __init__(self, name: str) -> None:
         super().__init__()

@@ -35,7 +35,10 @@ class _Batches(Sampler[list[int]]):
 
 
 class ClusterBatchSampler(_Batches):
-    """Batches with `instances` images of each label, from other cameras where it can. Negative labels sit out."""
+    """Yields batches with `instances` images of each pseudo-label, from several cameras where it can.
+
+    Outliers are never drawn.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,10 @@ class ClusterBatchSampler(_Batches):
 
 
 class PairedBatchSampler(_Batches):
-    """For `ConcatDataset([visible, infrared])`: visible images, then as many infrared ones of the same classes."""
+    """Yields batches of visible images, followed by as many infrared images of the same classes.
+
+    The indices are those of `ConcatDataset([visible, infrared])`.
+    """
 
     def __init__(
         self,

@@ -21,18 +21,18 @@ def renumber(labels: Array) -> Any:
 
 
 def outliers_as_singletons(labels: Tensor) -> Tensor:
-    """Give each left-out image a label of its own, after the clusters."""
+    """Give each outlier among (N,) pseudo-labels a label of its own, numbered after the clusters."""
     noise = labels < 0
     return torch.where(noise, cluster_count(labels) + noise.cumsum(0) - 1, labels)
 
 
 def cluster_count(labels: Tensor) -> int:
-    """The number of clusters in renumbered labels."""
+    """Return the number of clusters in (N,) pseudo-labels that are numbered from 0."""
     return max(0, int(labels.max()) + 1)
 
 
 def require_clusters(labels: Tensor, modality: str) -> int:
-    """The number of clusters, if there are enough to learn from."""
+    """Return the number of clusters, or raise `UsageError` if there are too few to learn from."""
     count, left_out = cluster_count(labels), int((labels < 0).sum())
     if count < 2:
         direction = "raise" if 2 * left_out > len(labels) else "lower"
@@ -45,7 +45,7 @@ def require_clusters(labels: Tensor, modality: str) -> int:
 
 
 def centroids(features: Array, labels: Integers) -> Any:
-    """The unit mean of each cluster, as the same kind of array as `features`."""
+    """Return the (clusters, width) unit means of (N, width) features, as the same kind of array, without outliers."""
     rows = widened(features)
     owners = integers(labels, "labels", len(rows)).to(rows.device).clamp(min=-1)
     sums = rows.new_zeros(cluster_count(owners) + 1, rows.shape[1]).index_add_(0, owners + 1, rows)
@@ -53,7 +53,7 @@ def centroids(features: Array, labels: Integers) -> Any:
 
 
 def least_typical(features: Tensor, labels: Tensor, centres: Tensor) -> Tensor:
-    """The member of each cluster that is least like its centre, the first on a tie."""
+    """Find the member of each cluster that is least like its centre. A tie goes to the first."""
     members = (labels >= 0).nonzero()[:, 0]
     order = members[(features * centres[labels]).sum(dim=1)[members].argsort(stable=True)]
     ranks = torch.arange(len(order), device=order.device)
@@ -61,7 +61,10 @@ def least_typical(features: Tensor, labels: Tensor, centres: Tensor) -> Tensor:
 
 
 def commonest(values: Tensor, groups: Tensor, size: int) -> Tensor:
-    """For each group in range(size), the value that most of its members hold: the lowest on a tie, -1 for none."""
+    """Return, for each of `size` groups, the value that most of its members hold.
+
+    A tie goes to the lowest value, and a group that has none gets -1.
+    """
     known = (values >= 0) & (groups >= 0)
     span = cluster_count(values) + 1
     pairs, counts = (groups[known] * span + values[known]).unique(return_counts=True)

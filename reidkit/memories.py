@@ -109,7 +109,7 @@ def _sizes(labels: Tensor) -> Tensor:
 
 
 def batch_for(bank: Tensor, features: Array, labels: Integers) -> tuple[Tensor, Tensor]:
-    """The features with the bank's type and device, and their labels beside them."""
+    """Return the (N, width) features in the bank's type and on its device, with their (N,) labels beside them."""
     tensor = widened(features).to(bank)
     return tensor, labels_for(tensor, labels)
 

@@ -51,6 +51,8 @@ class Hooks:
 
 
 class Registry:
+    """Holds the components that plugins have registered, by kind and name."""
+
     def __init__(self, plugin: str = "this program") -> None:
         self.failures: dict[str, str] = {}
         """Why each broken plugin did not load."""

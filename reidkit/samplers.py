@@ -75,7 +75,7 @@ class CrossCameraSampler:
 
 
 class Pairs(NamedTuple):
-    """Each is (steps, batch). Position i of a batch holds both images of one class slot."""
+    """Visible indices, infrared indices and labels, each (steps, batch). The two images at a position share a class."""
 
     visible: Tensor
     infrared: Tensor

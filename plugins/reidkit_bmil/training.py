@@ -28,6 +28,8 @@ from reidkit_bmil.memory import PrototypeMemory
 
 @dataclass(frozen=True, kw_only=True)
 class TwoBankTraining(TwoStreamTraining):
+    """The options of BMIL's first stage, which trains each modality against a mean bank and a hard bank."""
+
     model: Architecture = replace(TwoStreamTraining.model, bn_group_size=192)
     memory: MemoryOptions = MemoryOptions(rule="mean")
     infrared_sampler: Sampler = CrossCameraSampler(batch_size=128, instances=16)

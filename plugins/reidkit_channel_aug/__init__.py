@@ -18,7 +18,7 @@ __all__ = ["AdaptiveGray", "ChannelErase", "ChannelExchange"]
 
 
 class ChannelExchange(K.IntensityAugmentationBase2D):
-    """Copy one of red, green and blue into all three channels."""
+    """Copies one of red, green and blue into all three channels of an (N, 3, H, W) batch (Ye et al., ICCV 2021)."""
 
     def __init__(self, p: Fraction = 1.0) -> None:
         super().__init__(p=p)

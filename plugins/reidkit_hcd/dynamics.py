@@ -16,10 +16,16 @@ from reidkit_hcd.propagation import mutual, propagate
 
 @dataclass(frozen=True)
 class Dynamics:
+    """Online pseudo-label generation by hierarchical cluster dynamics (Zheng et al., ICCV 2021).
+
+    `update` takes the (N, width) memory bank with its (N,) sub-clusters and clusters. By label propagation among each
+    batch row's neighbours, it attaches the row to a group, splits that group, and merges it with others.
+    """
+
     window: Count = 64
     attach_neighbours: Count = 20
     group_neighbours: Count = 30
-    """For splitting and merging."""
+    """Splitting and merging look at this many neighbours."""
     least_similarity: Fraction = 0.45
     least_flow: Weight = 0.25
     """How much propagation must reach a node for it to be joined."""

@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class HCD(HybridTraining):
-    """HCD: SpCL's memory, clustered once, with its labels then split and merged at every step."""
+    """The labeler of HCD (Zheng et al., ICCV 2021).
+
+    It clusters SpCL's hybrid memory once, and then splits and merges the clusters around each batch.
+    """
 
     k1: Count = 20
     min_samples: Count = 3
@@ -36,6 +39,8 @@ class HCD(HybridTraining):
 
 
 class DynamicContrast(HybridContrast):
+    """HCD's training, which keeps sub-clusters within the clusters and edits both after each step."""
+
     options: HCD
 
     def __init__(self, options: HCD, stage: Stage, modality: Modality) -> None:

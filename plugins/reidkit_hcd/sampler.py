@@ -9,6 +9,8 @@ from reidkit.samplers import CrossCameraSampler
 
 @dataclass(frozen=True, kw_only=True)
 class LeastVisitedSampler(CrossCameraSampler):
+    """Draws as `CrossCameraSampler` does, but prefers the images that have been drawn least, as HCD's code does."""
+
     visits: np.ndarray
     """A scratch copy, since it also counts draws that end in a dropped batch."""
     subclusters: np.ndarray

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class SourceTraining(Method):
+    """Trains one network on the source set's identities, with a cross-entropy and a softmax triplet loss."""
+
     def __init__(self, options: "MMT", stage: Stage, modality: Modality) -> None:
         super().__init__(stage.encoder(), {"identity": Term(options.identity_loss), "metric": Term(soft_triplet)})
         assert stage.source is not None

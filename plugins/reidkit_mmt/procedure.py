@@ -19,6 +19,8 @@ from reidkit_mmt.teaching import MutualTeaching
 
 @dataclass(frozen=True)
 class Pretraining:
+    """The options of the supervised training on the source set, which gives MMT its two networks."""
+
     epochs: Natural = 80
     steps: Count = 100
     optimizer: Adam = Adam(warmup_epochs=10, warmup_from=0.01, milestones=(40, 70))
@@ -27,7 +29,10 @@ class Pretraining:
 
 @dataclass(frozen=True, kw_only=True)
 class MMT(TrainedLabeler, JaccardOptions):
-    """MMT: two networks pre-trained on a source set teach each other through their running averages."""
+    """The labeler of Mutual Mean-Teaching (Ge et al., ICLR 2020).
+
+    Two networks are pre-trained on a source set, and then teach each other through their running averages.
+    """
 
     k1: Count = 20
     eps: Radius | None = None

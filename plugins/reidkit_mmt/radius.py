@@ -15,7 +15,7 @@ ZERO = 1e-6
 def radius_from_share(
     features: Array, share: float = 0.0016, *, k1: int = 20, k2: int = 6, neighbours: Backend = "exact"
 ) -> float:
-    """The mean of the smallest `share` of the non-zero Jaccard distances between the rows."""
+    """Return an eps for (N, width) features: the mean of the smallest `share` of their non-zero Jaccard distances."""
     vectors, _ = reciprocal_vectors(unit_rows(features), k1, k2, "classic", neighbours)
     pairs, twins = len(features) * (len(features) - 1) // 2, first_twins(vectors)
     most, copies = max(1, round(share * pairs)), twins.bincount()

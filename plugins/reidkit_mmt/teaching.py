@@ -25,7 +25,10 @@ VIEWS = ("first", "second")
 
 
 class MutualTeaching(Method):
-    """The first teacher is the method's encoder. Teachers stay in training mode, and keep their own statistics."""
+    """Trains two students, each on pseudo-labels and on the other's mean teacher (Ge et al., ICLR 2020).
+
+    The first teacher is the method's encoder. Teachers stay in training mode, and keep their own statistics.
+    """
 
     restarts_optimizer = True
 

@@ -7,18 +7,24 @@ from reidkit.models import neck
 
 
 def reversal_coefficient(counter: Tensor) -> Tensor:
-    """Grows from 0 towards 1, so that the classifier learns before the backbone starts to fight it."""
+    """Return the strength of the gradient reversal (Ganin and Lempitsky, ICML 2015).
+
+    It grows from 0 towards 1, so that the classifier learns before the backbone starts to fight it.
+    """
     return 2 * torch.sigmoid(counter / 1000) - 1
 
 
 def reverse_gradient(inputs: Tensor, coefficient: Tensor) -> Tensor:
-    """The identity going forward. Going back, the gradient is multiplied by minus the coefficient."""
+    """Return the inputs unchanged, and multiply their gradient by minus the coefficient."""
     constant = inputs.detach()
     return constant - coefficient * (inputs - constant)
 
 
 class ModalityClassifier(nn.Module):
-    """Each output is a logit for "visible". The last batch norm centres it, or its loss would swamp the others."""
+    """OTLA's adversarial classifier, which tells the modality from (N, width) features (Wang et al., ECCV 2022).
+
+    Each output is a logit for "visible". The last batch norm centres it, or its loss would swamp the others.
+    """
 
     def __init__(
         self, width: int, hidden_width: int, outputs: int = 1, *, dropout: float = 0.5, batch_norm: bool = True

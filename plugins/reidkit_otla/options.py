@@ -16,6 +16,8 @@ ERASE = Erase(area=(0.02, 0.33), aspect=(0.3, 3.3), log_aspect=True, fill=(0.0, 
 
 @dataclass(frozen=True)
 class LossWeights:
+    """The weight of each of OTLA's loss terms."""
+
     visible_identity: Weight = 1.0
     visible_metric: Weight = 1.0
     infrared_identity: Weight = 0.1
@@ -27,7 +29,7 @@ class LossWeights:
 
 @dataclass(frozen=True)
 class ModalityOptions:
-    """The supplement's shape is hidden_width 1024 with per_class outputs."""
+    """The options of the modality classifier. The supplement's has hidden_width 1024 and per_class outputs."""
 
     hidden_width: Count | None = None
     """By default, half the input."""
@@ -40,6 +42,8 @@ class ModalityOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class OtlaOptions(Procedure):
+    """The options of OTLA's cross-modality stage (Wang et al., ECCV 2022)."""
+
     size: Size = (288, 144)
     interpolation: Interpolation = "lanczos"
     model: Architecture = Architecture(neck_deviation=0.01)

@@ -22,6 +22,8 @@ NEGLIGIBLE = -500.0
 
 
 class Transport(NamedTuple):
+    """The (images, classes) transport plan, with the iterations that Sinkhorn took and whether it converged."""
+
     plan: Tensor
     iterations: int
     converged: bool

@@ -15,7 +15,11 @@ from reidkit_spcl.self_paced import reliability
 
 @dataclass(frozen=True, kw_only=True)
 class SpCL(HybridTraining):
-    """SpCL: a hybrid memory of clusters and single images, with a self-paced filter on the clusters."""
+    """The labeler of SpCL (Ge et al., NeurIPS 2020).
+
+    It trains against a hybrid memory of clusters and outliers, and keeps only the clusters that pass a self-paced
+    filter.
+    """
 
     eps_gap: Fraction = 0.02
     kept_share: Fraction = 0.9
@@ -31,6 +35,8 @@ class SpCL(HybridTraining):
 
 
 class SelfPacedContrast(HybridContrast):
+    """SpCL's training, which clusters the memory's rows and filters the clusters before each epoch."""
+
     options: SpCL
 
     def __init__(self, options: SpCL, stage: Stage, modality: Modality) -> None:

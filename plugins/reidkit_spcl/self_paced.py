@@ -11,12 +11,14 @@ from reidkit.labels import outliers_as_singletons, renumber
 
 @dataclass(frozen=True)
 class Reliability:
+    """SpCL's two measures of a cluster's reliability, each with a value for each of the N samples."""
+
     groups: Tensor
-    """DBSCAN's result at eps, with noise as singletons."""
+    """These are DBSCAN's clusters at eps, with each outlier in a group of its own."""
     independence: Tensor
-    """For each sample, the overlap of its group with its group at a looser eps."""
+    """This is the intersection over union of each sample's group with its group at a looser eps."""
     compactness: Tensor
-    """The same at a tighter eps."""
+    """This is the same overlap with its group at a tighter eps."""
 
     def threshold(self, kept_share: float = 0.9) -> float | None:
         """The independence that this share of the clusters reaches. None if there is no cluster."""
@@ -34,7 +36,10 @@ class Reliability:
 
 
 def reliability(graph: Graph, *, eps: float = 0.6, eps_gap: float = 0.02, min_samples: int = 4) -> Reliability:
-    """Cluster at three radii. The graph must reach eps + eps_gap."""
+    """Cluster at eps and at eps plus and minus `eps_gap`, and measure how much each sample's cluster changes.
+
+    These are the independence and compactness of SpCL (Ge et al., NeurIPS 2020). The graph must reach eps + eps_gap.
+    """
     groups, loose, tight = (
         outliers_as_singletons(dbscan(graph, eps=radius, min_samples=min_samples))
         for radius in (eps, eps + eps_gap, eps - eps_gap)

@@ -11,7 +11,10 @@ from reidkit.errors import UsageError
 
 
 def dbscan(graph: Graph, *, eps: float, min_samples: int = 4) -> Tensor:
-    """Labels as scikit-learn gives them on the dense matrix, numbering included. Noise is -1."""
+    """Return the (N,) DBSCAN labels of a graph's rows, with -1 for an outlier (Ester et al., KDD 1996).
+
+    They are those that scikit-learn gives on the dense matrix, numbering included.
+    """
     if eps > graph.eps:
         raise UsageError(f"The graph holds distances up to {graph.eps}, so it cannot serve eps={eps}.")
     if min_samples < 1:
@@ -38,6 +41,6 @@ def dbscan(graph: Graph, *, eps: float, min_samples: int = 4) -> Tensor:
 
 
 def linked_components(first: Tensor, second: Tensor, size: int) -> np.ndarray:
-    """The component of each node in range(size), where each pair is joined both ways."""
+    """Return the (size,) connected component of each node, where `first[i]` and `second[i]` are joined both ways."""
     edges = first.cpu().numpy(), second.cpu().numpy()
     return connected_components(coo_array((np.ones(len(first), bool), edges), shape=(size, size)))[1]

@@ -38,6 +38,11 @@ def jaccard_graph(
     variant: Variant = "cluster",
     neighbours: Backend = "exact",
 ) -> Graph:
+    """Return the pairs of (N, width) features whose k-reciprocal Jaccard distance is at most `eps`.
+
+    The distance is that of Zhong et al., CVPR 2017. `k1` is the size of the reciprocal neighbourhood, and `k2` that of
+    the local query expansion.
+    """
     if not 0 <= eps < 1:
         raise UsageError(f"eps must be at least 0 and below 1, since Jaccard distances end at 1. Here eps={eps}.")
     vectors, _ = reciprocal_vectors(unit_rows(features), k1, k2, variant, neighbours)
@@ -45,6 +50,7 @@ def jaccard_graph(
 
 
 def graph_of(vectors: SparseRows, eps: float) -> Graph:
+    """Return the pairs of k-reciprocal vectors whose Jaccard distance is at most `eps`."""
     pieces, twins = [], first_twins(vectors)
     for first, second, distances in distinct_pairs(vectors, twins):
         kept = (distances <= eps).nonzero()[:, 0]

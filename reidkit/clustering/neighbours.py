@@ -16,6 +16,8 @@ RUN = 16
 
 
 class Neighbours(NamedTuple):
+    """The k nearest neighbours of each of N rows, with their distances."""
+
     indices: Tensor
     """(N, k): each row itself, then the others from nearest to farthest. Ties go to the lower index."""
     distances: Tensor

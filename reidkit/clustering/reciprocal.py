@@ -39,7 +39,10 @@ class SparseRows(NamedTuple):
 def reciprocal_vectors(
     features: Tensor, k1: int, k2: int, variant: Variant, backend: Backend = "exact"
 ) -> tuple[SparseRows, Tensor]:
-    """The vectors of unit rows, each summing to 1, and the scale that divided each row's distances."""
+    """Return the sparse (N, N) k-reciprocal vectors of unit features, and the scale of each row's distances.
+
+    Each vector sums to 1 (Zhong et al., CVPR 2017).
+    """
     if variant not in get_args(Variant):
         raise UsageError(f"Unknown Jaccard variant '{variant}'. {suggest(variant, get_args(Variant))}")
     length = k1 + (variant == "classic")
@@ -53,7 +56,7 @@ def reciprocal_vectors(
 
 
 def reciprocal_weights(features: Tensor, neighbours: Neighbours, half: int, scale: Tensor) -> SparseRows:
-    """A softmax of minus the distance over each row's mutual neighbours and those that they bring in."""
+    """Return a sparse softmax of minus the distance, over each row's expanded set of k-reciprocal neighbours."""
     mutual = _mutual(neighbours.indices)
     rows, positions = mutual.nonzero(as_tuple=True)
     extra_rows, extra_columns = _expansion(neighbours.indices, mutual, half)
@@ -69,7 +72,7 @@ def reciprocal_weights(features: Tensor, neighbours: Neighbours, half: int, scal
 
 
 def average_rows(matrix: SparseRows, sources: Tensor) -> SparseRows:
-    """The matrix whose row i is the mean of the rows `sources[i]`."""
+    """Return the sparse matrix whose row i is the mean of the rows `sources[i]`, which is local query expansion."""
     size, per_row = sources.shape
     offsets = matrix.offsets()
     lengths = offsets.diff()

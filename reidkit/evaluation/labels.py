@@ -23,7 +23,10 @@ class LabelQuality(NamedTuple):
 
 
 def label_quality(true_ids: Integers, labels: Integers) -> LabelQuality:
-    """Negative labels and one-image clusters are dropped first."""
+    """Compare (N,) pseudo-labels with the true identities, and return R_plq with its parts.
+
+    Outliers and one-image clusters are dropped first.
+    """
     people = integers(true_ids, "true_ids").cpu()
     clusters = renumber(integers(labels, "labels", len(people)).cpu())
     kept = clusters >= 0
@@ -36,7 +39,10 @@ def label_quality(true_ids: Integers, labels: Integers) -> LabelQuality:
 
 
 def label_agreement(first: Integers, second: Integers) -> float:
-    """The adjusted Rand index: 1 if they group alike, near 0 by chance. Negative labels stand alone."""
+    """Return the adjusted Rand index of two sets of (N,) pseudo-labels (Hubert and Arabie, 1985).
+
+    It is 1 if they group alike, and near 0 by chance. Each outlier is a group of its own.
+    """
     from sklearn.metrics import adjusted_rand_score  # It takes a second to load, and only training needs it.
 
     one = outliers_as_singletons(renumber(integers(first, "first").cpu()))

@@ -12,7 +12,10 @@ from reidkit.utils.arrays import Array, dot_products, like, query_and_gallery, r
 
 
 def rerank(query: Array, gallery: Array, *, k1: int = 20, k2: int = 6, lambda_value: float = 0.3) -> Any:
-    """The (queries, gallery) distance, as the same kind of array as `query`. Score it with `evaluate(distance=)`."""
+    """Return the (queries, gallery) distance after k-reciprocal re-ranking (Zhong et al., CVPR 2017).
+
+    It is the same kind of array as `query`. Score it with `evaluate(distance=)`.
+    """
     if not 0 <= lambda_value <= 1:
         raise UsageError(f"lambda_value must be from 0 to 1, not {lambda_value}.")
     queries, entries = query_and_gallery(query, gallery)

@@ -5,7 +5,10 @@ from torch import Tensor, nn
 
 
 class NonLocal(nn.Module):
-    """With no softmax the sum over positions factors out, so there is no position-by-position matrix."""
+    """AGW's non-local block on (N, C, H, W) maps (Ye et al., TPAMI 2021).
+
+    With no softmax the sum over positions factors out, so there is no position-by-position matrix.
+    """
 
     def __init__(self, channels: int, width: int = 1) -> None:
         super().__init__()

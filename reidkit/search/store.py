@@ -31,7 +31,7 @@ class About(NamedTuple):
     width: Count
     backend: str
     rows: Natural
-    """Of the vector file. An image that changed has left a row that nothing refers to."""
+    """This counts the vector file's rows. An image that changed has left a row that nothing refers to."""
     images: Natural
 
 

@@ -28,7 +28,7 @@ class Position:
 class Checkpoint:
     path: Path
     fingerprint: str
-    """Of the data that the stage trains on."""
+    """This identifies the data that the stage trains on."""
 
     def save(self, state: Mapping[str, Tensor], position: Position) -> None:
         if current_world().is_main:

@@ -22,7 +22,7 @@ class Procedure:
     size: Size = (256, 128)
     interpolation: Interpolation = "bicubic"
     test_interpolation: Interpolation | None = None
-    """For test images and the saved model, if it differs from that of training and clustering."""
+    """If set, test images and the saved model are resized in this way, and not as in training and clustering."""
     mirror: bool = False
     """Whether an embedding is the mean of an image's and its reflection's."""
     model: Architecture = Architecture()

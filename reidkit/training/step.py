@@ -37,7 +37,7 @@ class Step:
         self.world = current_world()
         self.averages = [each for each in running_statistics(method) if each.is_floating_point()]
         self.names: list[str] = []
-        """Of the values that a call returns."""
+        """These name the values that a call returns."""
 
     def __call__(self, batch: Batch) -> Tensor:
         """Train on one batch. The loss terms, their total and the statistics come back, still on the device."""
