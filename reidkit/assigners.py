@@ -1,5 +1,8 @@
-"""Assigners, which say which visible class each infrared item belongs to: the contract, `none` and `truth`."""
+"""Assigners, which say which visible class each infrared item is of: the contract, `none`, `truth` and `file`."""
 
+import logging
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -8,9 +11,11 @@ from torch import Tensor
 
 from reidkit.data import Dataset, Modality
 from reidkit.errors import UsageError
-from reidkit.labeling import TrueLabeler
+from reidkit.labeling import FileLabeler, TrueLabeler
 from reidkit.labels import centroids, commonest
 from reidkit.utils.arrays import Array, integers, matrix
+
+logger = logging.getLogger(__name__)
 
 
 class Items(NamedTuple):
@@ -61,12 +66,50 @@ class NoAssigner:
 class TrueAssigner:
     """Links by the data set's own identities: the supervised setting."""
 
+    def people(self, dataset: Dataset) -> tuple[Tensor, Tensor]:
+        """Return the person in each visible and in each infrared training image, or -1."""
+        return TrueLabeler().read(dataset, "visible"), TrueLabeler().read(dataset, "infrared")
+
     def read(self, dataset: Dataset, visible_labels: Tensor) -> Tensor:
         """Return, for each infrared image, the visible class that holds most images of its person, or -1."""
-        visible, infrared = (TrueLabeler().read(dataset, modality) for modality in ("visible", "infrared"))
-        people = int(max(visible.max(), infrared.max())) + 1
-        # The one entry after the people's is -1, and serves the images of unknown people.
-        return commonest(visible_labels.cpu(), visible, people + 1)[infrared]
+        return linked_classes(*self.people(dataset), visible_labels)
+
+
+@dataclass(frozen=True)
+class FileAssigner(TrueAssigner):
+    """Links from a label file, such as a run's labels.csv. Methods keep to them as they do to true links."""
+
+    path: Path | None = None
+    """By default, the file of the labeler `file`."""
+
+    def beside(self, labeler: object) -> "FileAssigner":
+        """Return the assigner with the labeler's file, unless it has one of its own."""
+        return FileAssigner(labeler.path) if self.path is None and isinstance(labeler, FileLabeler) else self
+
+    def people(self, dataset: Dataset) -> tuple[Tensor, Tensor]:
+        """Return the file's visible labels and its infrared images' links, numbered together from 0."""
+        if self.path is None:
+            raise UsageError("assigner.name=file needs assigner.path, unless labeler.name=file names the file.")
+        file = FileLabeler(self.path)
+        visible, links = file.read(dataset, "visible"), file.links(dataset)
+        found = (links >= 0) & torch.isin(links, visible)
+        if not found.any():
+            raise UsageError(
+                f"{self.path} links no infrared image to a visible label. Give such labels in its column 'link', "
+                "or choose another assigner."
+            )
+        if len(lost := links[(links >= 0) & ~found]):
+            message = "%s links %d infrared images to labels that no visible image has, such as %d. They stay unlinked."
+            logger.warning(message, self.path, len(lost), int(lost[0]))
+        numbers = torch.cat([torch.tensor([-1]), visible, links]).unique(return_inverse=True)[1][1:] - 1
+        return numbers[: len(visible)], numbers[len(visible) :]
+
+
+def linked_classes(visible: Tensor, infrared: Tensor, visible_labels: Tensor) -> Tensor:
+    """Return what `TrueAssigner.read` does, given the person in each image."""
+    people = int(max(visible.max(), infrared.max())) + 1
+    # The one entry after the people's is -1, and serves the images of unknown people.
+    return commonest(visible_labels.cpu(), visible, people + 1)[infrared]
 
 
 def needs_augmented_scores(assigner: object) -> bool:

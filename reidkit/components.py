@@ -43,7 +43,7 @@ COMPONENTS: dict[str, dict[str, Any]] = {
         "timm": TimmBackbone,
     },
     "labeler": {"dbscan": labeling.Dbscan, "file": labeling.FileLabeler, "truth": labeling.TrueLabeler},
-    "assigner": {"none": assigners.NoAssigner, "truth": assigners.TrueAssigner},
+    "assigner": {"none": assigners.NoAssigner, "truth": assigners.TrueAssigner, "file": assigners.FileAssigner},
     "method": {"none": crossmodal.NoMethod},
     "loss": {"cross_entropy": losses.CrossEntropy, "triplet": losses.Triplet},
     "optimizer": {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD},

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -35,7 +35,7 @@ class Folder:
 
     def read(self) -> Dataset:
         root, manifest = self._locate()
-        rows = read_manifest(manifest, root) if manifest else _rows_of_folders(root)
+        rows, track_problem = _rows_of_manifest(manifest, root) if manifest else (_rows_of_folders(root), None)
         if manifest and (unlisted := _unlisted(root, rows)):
             logger.warning("%s leaves out %d images, such as %s. They are not used.", manifest, *unlisted)
         if not manifest:
@@ -43,7 +43,7 @@ class Folder:
         if self.skip_unreadable:
             kept = set(readable([root / row.path for row in rows]))
             rows = [row for row in rows if root / row.path in kept]
-        return dataset_of(rows, root)
+        return replace(dataset_of(rows, root), track_problem=track_problem)
 
     def _locate(self) -> tuple[Path, Path | None]:
         if self.manifest:
@@ -81,6 +81,17 @@ def _modality_folders(root: Path) -> dict[Path, Modality]:
 
 def _words(path: Path) -> list[str]:
     return re.findall(r"[^\W\d_]+", path.name.lower())
+
+
+def _rows_of_manifest(manifest: Path, root: Path) -> tuple[list[Row], str | None]:
+    """The rows, and what is wrong with their tracks or times. Most runs use neither, and need not stop for that."""
+    try:
+        return read_manifest(manifest, root), None
+    except UsageError as error:
+        problem = str(error)
+    rows = read_manifest(manifest, root, tracks=False)
+    logger.warning("Tracks and times cannot be used. %s", problem)
+    return rows, problem
 
 
 def _rows_of_folders(root: Path) -> list[Row]:

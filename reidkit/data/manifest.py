@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from reidkit.data.csv_files import read_rows
 from reidkit.data.layout import clean_path, spellings
 from reidkit.data.records import MODALITIES, UNKNOWN, Dataset, Modality, Record
+from reidkit.data.times import Clock, Time, parse_time
 from reidkit.errors import UsageError, suggest
 
 Choice = TypeVar("Choice")
@@ -32,12 +33,16 @@ class Row(NamedTuple):
     camera: str | None = None
     identity: str | None = None
     split: str = "train"
+    track: str | None = None
+    time: Time | None = None
 
 
-def read_manifest(path: Path, root: Path) -> list[Row]:
-    """In order of path, so that sorting the sheet changes nothing."""
+def read_manifest(path: Path, root: Path, tracks: bool = True) -> list[Row]:
+    """In order of path, so that sorting the sheet changes nothing. Without `tracks`, track and time are not read."""
     rows: dict[str, Row] = {}
-    for where, cells in read_rows(path, ("path", "modality"), ("camera", "identity", "split"), OTHER_HEADINGS):
+    clock: Clock | None = None
+    optional = ["camera", "identity", "split", *(("track", "time") if tracks else ())]
+    for where, cells in read_rows(path, ("path", "modality"), optional, OTHER_HEADINGS):
         if not cells["path"]:
             raise UsageError(f"{where}: the row has no path.")
         places = [root / name for name in spellings(clean_path(cells["path"]))]
@@ -50,8 +55,13 @@ def read_manifest(path: Path, root: Path) -> list[Row]:
             _name(cells["identity"], f"{where}: the identity"),
             _choice(cells["split"], SPLIT_WORDS, f"{where}: the split"),
         )
+        if tracks:
+            time = None if cells["time"].lower() in NOT_KNOWN else parse_time(cells["time"], f"{where}: the time")
+            row = row._replace(track=_name(cells["track"], f"{where}: the track"), time=time)
+            if time:
+                time.on(clock := clock or time.clock, f"{where}: the time '{cells['time']}'")
         if not cells["split"]:
-            _refuse_unread_split(cells, where)
+            _refuse_unread_split({column: text for column, text in cells.items() if column not in optional}, where)
         if row.split != "train" and row.identity is None:
             raise UsageError(f"{where}: a {row.split} image needs an identity, or it could not be scored.")
         if rows.setdefault(row.path, row) != row:
@@ -67,8 +77,9 @@ def dataset_of(rows: list[Row], root: Path) -> Dataset:
     cameras = _numbers((row.modality, row.camera) for row in rows)
     splits: dict[str, list[Record]] = {split: [] for split in SPLIT_WORDS.values()}
     for row in rows:
-        camera = 1 + cameras[row.modality, row.camera]
-        splits[row.split].append(Record(row.path, people.get(row.identity, UNKNOWN), camera, row.modality))
+        identity, camera = people.get(row.identity, UNKNOWN), 1 + cameras[row.modality, row.camera]
+        time = row.time.seconds if row.time else None
+        splits[row.split].append(Record(row.path, identity, camera, row.modality, row.track, time))
     tested = [row for row in rows if row.split != "train"]
     if both := {row.identity for row in tested} & {row.identity for row in rows if row.split == "train"}:
         raise UsageError(
@@ -76,18 +87,19 @@ def dataset_of(rows: list[Row], root: Path) -> Dataset:
             "score would be false. Give all the images of one person to one side."
         )
     names = {number: str(name) for name, number in people.items()}
+    named = {1 + cameras[row.modality, row.camera]: row.camera for row in rows if row.camera is not None}
     if not splits["test"]:
         details = {"roles": "listed", "cameras": all(row.camera for row in tested)} if tested else {}
-        return Dataset(root, splits["train"], splits["query"], splits["gallery"], details, names=names)
+        return Dataset(root, splits["train"], splits["query"], splits["gallery"], details, names=names, cameras=named)
     visible, infrared = ([each for each in splits["test"] if each.modality == modality] for modality in MODALITIES)
     if splits["query"] or splits["gallery"] or not (visible and infrared):
         raise UsageError("The manifest's test rows must cover both modalities. Otherwise use only query and gallery.")
-    return Dataset(root, splits["train"], infrared, visible, names=names)
+    return Dataset(root, splits["train"], infrared, visible, names=names, cameras=named)
 
 
 def _refuse_unread_split(cells: Mapping[str, str], where: str) -> None:
     for column, text in cells.items():
-        if column not in Row._fields and text.lower() in HELD_OUT:
+        if column != "path" and text.lower() in HELD_OUT:
             raise UsageError(
                 f"{where}: the column '{column}' says '{text}', but the row has no split and would be trained on. "
                 "Call that column 'split', or give the row a split."

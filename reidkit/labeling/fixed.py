@@ -1,6 +1,6 @@
 """Labelers that read their labels, and look at no features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from reidkit.data import UNKNOWN, Dataset, Modality
 from reidkit.data.layout import spellings
 from reidkit.errors import UsageError
-from reidkit.labeling.label_files import read_labels
+from reidkit.labeling.label_files import read_labels, read_links
 
 
 class LabelReader:
@@ -39,11 +39,15 @@ class FileLabeler(LabelReader):
     path: Path
 
     def read(self, dataset: Dataset, modality: Modality) -> Tensor:
+        return self._in_order(read_labels(self.path), dataset, modality)
+
+    def links(self, dataset: Dataset) -> Tensor:
+        """For each infrared training image, the visible label that the file links it to, or -1."""
+        return self._in_order(read_links(self.path), dataset, "infrared")
+
+    def _in_order(self, listed: Mapping[str, int], dataset: Dataset, modality: Modality) -> Tensor:
         known = {record.path for record in dataset.train}
-        labels = {
-            next(filter(known.__contains__, spellings(path)), path): label
-            for path, label in read_labels(self.path).items()
-        }
+        labels = {next(filter(known.__contains__, spellings(path)), path): label for path, label in listed.items()}
         wanted = [record.path for record in dataset.training(modality)]
         self._refuse(sorted(labels.keys() - known), "are not training images")
         self._refuse([path for path in wanted if path not in labels], "of the training set have no row")

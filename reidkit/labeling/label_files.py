@@ -4,7 +4,7 @@ import csv
 import hashlib
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from torch import Tensor
@@ -17,45 +17,64 @@ from reidkit.utils import formats
 from reidkit.utils.files import write_text
 
 
-def write_labels(path: Path, dataset: Dataset, labels: Mapping[Modality, Tensor]) -> None:
-    """One row for each training image, with -1 where it has no label."""
-    write_text(path, _as_csv(dataset, labels))
+def write_labels(path: Path, dataset: Dataset, labels: Mapping[Modality, Tensor], links: Tensor | None = None) -> None:
+    """One row for each training image, with -1 where it has no label. `links` is what `Method.links` returns."""
+    write_text(path, _as_csv(dataset, labels, links))
 
 
-def labels_digest(dataset: Dataset, labels: Mapping[Modality, Tensor]) -> str:
+def labels_digest(dataset: Dataset, labels: Mapping[Modality, Tensor], links: Tensor | None = None) -> str:
     """The `file_digest` of what `write_labels` writes, by which an edit can be told later."""
-    return hashlib.sha256(_as_csv(dataset, labels).encode()).hexdigest()[:16]
+    return hashlib.sha256(_as_csv(dataset, labels, links).encode()).hexdigest()[:16]
 
 
-def _as_csv(dataset: Dataset, labels: Mapping[Modality, Tensor]) -> str:
+def _as_csv(dataset: Dataset, labels: Mapping[Modality, Tensor], links: Tensor | None) -> str:
     text = io.StringIO()
     # A spreadsheet may split at another separator, and reads UTF-8 as such only after a byte order mark.
     names = "".join(record.path for record in dataset.train)
     text.write("" if names.isascii() else "\N{BYTE ORDER MARK}")
     writer = csv.writer(text, quoting=csv.QUOTE_ALL if set(SEPARATORS) & set(names) else csv.QUOTE_MINIMAL)
-    writer.writerow(["path", "modality", "label", "format"])
+    writer.writerow(["path", "modality", "label", "format", "link"])
     for modality in MODALITIES:
         records = dataset.training(modality)
         values = labels[modality].tolist() if modality in labels else [-1] * len(records)
-        for record, label in zip(records, values, strict=True):
+        linked = links.tolist() if modality == "infrared" and links is not None else [""] * len(records)
+        for record, label, link in zip(records, values, linked, strict=True):
             # A spreadsheet would run a cell that starts like a formula.
             name = record.path if record.path[0].isalnum() else f"./{record.path}"
-            writer.writerow([name, modality, label, formats.LABELS.version])
+            writer.writerow([name, modality, label, formats.LABELS.version, link])
     return text.getvalue()
 
 
 def read_labels(path: Path) -> dict[str, int]:
     """Each image's label. A blank or negative one becomes -1."""
-    labels: dict[str, int] = {}
+    return _column(_rows(path), "label")
+
+
+def read_links(path: Path) -> dict[str, int]:
+    """Each image's linked visible label, or -1.
+
+    Where a file has neither of the columns `link` and `format`, one label means one person in both modalities.
+    """
+    rows = list(_rows(path))
+    return _column(rows, "link" if any("link" in row for _, row in rows) else "label")
+
+
+def _rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     for where, row in read_rows(path, ("path", "label")):
         if row.get("format"):
             formats.LABELS.migrate(row, _whole_number(row["format"], f"{where}: the format"), where)
         if not row["path"]:
             raise UsageError(f"{where}: the row has no path.")
-        image, label = clean_path(row["path"]), max(-1, _whole_number(row["label"] or "-1", f"{where}: the label"))
-        if labels.setdefault(image, label) != label:
-            raise UsageError(f"{where}: {image} is listed again, with another label.")
-    return labels
+        yield where, row
+
+
+def _column(rows: Iterable[tuple[str, dict[str, str]]], name: str) -> dict[str, int]:
+    values: dict[str, int] = {}
+    for where, row in rows:
+        image, value = clean_path(row["path"]), max(-1, _whole_number(row.get(name) or "-1", f"{where}: the {name}"))
+        if values.setdefault(image, value) != value:
+            raise UsageError(f"{where}: {image} is listed again, with another {name}.")
+    return values
 
 
 def _whole_number(text: str, what: str) -> int:

@@ -9,12 +9,13 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from reidkit.assigners import NoAssigner, TrueAssigner
+from reidkit.assigners import FileAssigner, NoAssigner, TrueAssigner, linked_classes
 from reidkit.config import Experiment, Overrides, load_experiment
 from reidkit.config.layers import flatten
 from reidkit.config.resuming import as_begun
 from reidkit.data import MODALITIES, UNKNOWN, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
+from reidkit.evaluation.health import image_findings
 from reidkit.inference import Model
 from reidkit.labeling import ConstraintOptions, FixedLabels, Labeler, LabelReader, TrueLabeler
 from reidkit.labeling.label_files import labels_digest
@@ -25,6 +26,7 @@ from reidkit.methods.contract import with_terms
 from reidkit.registry import Registry
 from reidkit.runs.diagnostics import diagnose
 from reidkit.runs.folder import RunFolder
+from reidkit.runs.health import examine, image_figures
 from reidkit.runs.inputs import Inputs
 from reidkit.runs.monitor import Monitor
 from reidkit.runs.notes import notes_on
@@ -101,16 +103,19 @@ class Run:
         self.source = self._load_source(source) if source else None
         tensorboard = TensorBoardLog(folder.tensorboard) if self.config.train.tensorboard else None
         self.monitor = Monitor(folder, dataset, fingerprint, logs={}, tensorboard=tensorboard)
-        self.given = self._given_labels()
+        self.given, self.people = self._given_labels(), self._given_people()
         if experiment.labeler_procedure:
             # Built only so that an architecture that does not fit the backbone fails now.
             experiment.encoder(experiment.labeler_procedure.model, "none")
         runtime.reseed(self.config.seed, "untrained")
-        untrained = experiment.encoder(last.model)
+        self.start = experiment.encoder(last.model)
         self.scorer = Scorer(experiment, dataset, last.test_preprocessing)
         # Decoded now, so that a corrupt file is found before the labeler's hours of training.
         self.images = {modality: self._load(dataset, last, modality) for modality in modalities}
-        self.untrained = self.scorer.score(untrained, last.mirror)
+        self.image_figures = image_figures(dataset, modalities)
+        for finding in image_findings(self.image_figures):
+            logger.warning("%s", finding.reason)
+        self.untrained = self.scorer.score(self.start, last.mirror)
 
     def execute(self) -> dict[str, Any]:
         procedure = self.experiment.method
@@ -129,7 +134,7 @@ class Run:
         experiment, last = self.experiment, self.experiment.last_procedure
         backbone, trained_on = experiment.backbone_description, self.inputs.trained_on
         model = Model(method.encoder, backbone, last.test_preprocessing, last.mirror, trained_on)
-        store(self.folder, experiment, self.dataset, model, method.labels(), results)
+        store(self.folder, experiment, self.dataset, model, method.labels(), method.links(), results)
 
     def _read_source(self) -> Dataset | None:
         if self.experiment.read_source is None:
@@ -152,6 +157,12 @@ class Run:
         if not isinstance(labeler, LabelReader):
             return None
         return {modality: renumber(labeler.read(self.dataset, modality)) for modality in self._labelled_modalities()}
+
+    def _given_people(self) -> tuple[Tensor, Tensor] | None:
+        assigner = self.experiment.assigner
+        if isinstance(assigner, FileAssigner):
+            assigner = assigner.beside(self.experiment.labeler)
+        return assigner.people(self.dataset) if isinstance(assigner, TrueAssigner) else None
 
     def _labelled_modalities(self) -> list[Modality]:
         return [each for each in self.experiment.method.modalities if self.dataset.training(each)]
@@ -185,8 +196,9 @@ class Run:
         for modality, labels in handover.labels.items():
             require_clusters(labels, modality)
         assigner = self.experiment.assigner
-        if isinstance(assigner, TrueAssigner):
-            return replace(handover, true_classes=assigner.read(self.dataset, handover.labels["visible"]))
+        if self.people:
+            return replace(handover, true_classes=linked_classes(*self.people, handover.labels["visible"]))
+        assert not isinstance(assigner, TrueAssigner)
         return handover if isinstance(assigner, NoAssigner) else replace(handover, assigner=assigner)
 
     def _stage(self, name: str, procedure: Procedure, length: Any) -> Stage:
@@ -198,7 +210,8 @@ class Run:
             if self.scorer.searches and (procedure is last or self.experiment.needs.labeler_weights):
                 score = partial(self.scorer.score, mirror=procedure.mirror)
                 monitor = replace(monitor, score=score, score_every=config.train.evaluate_every)
-        loop = Loop(runtime, monitor, config.seed, config.train.compile, config.train.cuda_graph)
+        later = 0 if procedure is last else config.train.epochs * (config.train.steps or 0)
+        loop = Loop(runtime, monitor, config.seed, config.train.compile, config.train.cuda_graph, later)
         encoder = partial(self.experiment.encoder, procedure.model)
         return Stage(name, procedure.optimizer, length.epochs, length.steps, images, encoder, loop)
 
@@ -208,15 +221,22 @@ class Run:
 
     def _setting(self) -> str:
         experiment = self.experiment
-        true_links = isinstance(experiment.assigner, TrueAssigner)
-        if isinstance(experiment.labeler, TrueLabeler):
-            return "semi-supervised" if isinstance(experiment.method, Procedure) and not true_links else "supervised"
+        given_links = isinstance(experiment.assigner, FileAssigner)
+        true_links = isinstance(experiment.assigner, TrueAssigner) and not given_links
+        true_labels, crosses = isinstance(experiment.labeler, TrueLabeler), isinstance(experiment.method, Procedure)
+        if self.setting == "supervised" or (true_labels and (true_links or not crosses)):
+            return "supervised"
+        used = {
+            "semi-supervised": true_labels,
+            "given labels": self.given and not true_labels,
+            "domain-adaptive": self.source,
+            "given links": given_links,
+            self.setting.replace("unsupervised ", ""): self.setting != "unsupervised",
+        }
         if true_links:
             return "true links"
-        start = "given labels" if self.given else "domain-adaptive" if self.source else None
-        if start is None or self.setting == "supervised":
-            return self.setting
-        return f"{start}, {self.setting}".replace(", unsupervised", "")
+        names = [name for name, is_used in used.items() if is_used]
+        return self.setting if names in ([], ["with tracks"]) else ", ".join(names)
 
     def _results(self, method: Method) -> dict[str, Any]:
         experiment, config = self.experiment, self.config
@@ -224,12 +244,15 @@ class Run:
         if experiment.labeler is None:
             del names["labeler"]
         names |= {"dataset": config.data.name, "evaluator": config.evaluation.name, "backbone": config.model.backbone}
+        health = partial(examine, experiment, method, self.start, self.images, self.inputs, self.image_figures)
         return {
             "format": formats.RESULTS.version,
+            "health": current_world().on_main(health),
             "results": self.scorer.score(method.encoder, experiment.last_procedure.mirror),
             "untrained": self.untrained,
             "labels": diagnose(self.dataset, method),
-            "labels_file": labels_digest(self.dataset, method.labels()),
+            "notes": dict(method.notes()),
+            "labels_file": labels_digest(self.dataset, method.labels(), method.links()),
             "setting": self._setting(),
             "source": config.source.name,
             "checkpoint": "last epoch",

@@ -22,11 +22,15 @@ def store(
     dataset: Dataset,
     model: Model,
     labels: Mapping[Modality, Tensor],
-    results: Mapping[str, Any],
+    links: Tensor | None,
+    results: dict[str, Any],
 ) -> None:
     """A run that has trained no further keeps its model file and its labels.csv as they are."""
     earlier, same_model = _earlier_results(folder), _is_stored(model, folder)
     pictures = not (folder.results.exists() and folder.report.exists()) or _has_pictures(folder)
+    if same_model and folder.labels.exists():
+        # The file stays as it was written, which may be in an earlier format.
+        results["labels_file"] = earlier.get("labels_file", results["labels_file"])
     with ExitStack() as stack:
         page = stack.enter_context(replacing(folder.report)) if experiment.config.train.report else None
         # Results go first and come back last, so that they never describe another model than the one beside them.
@@ -35,11 +39,11 @@ def store(
             if not (same_model and folder.labels.exists()):
                 folder.keep_edited_labels(earlier.get("labels_file"), results["labels_file"])
             folder.results.unlink(missing_ok=True)
-            if not (same_model and earlier.get("results") == results["results"]):
+            if not (same_model and _scores(earlier) == _scores(results)):
                 folder.report.unlink(missing_ok=True)
             folder.write_config(experiment.config)
             if not (same_model and folder.labels.exists()):
-                write_labels(folder.labels, dataset, labels)
+                write_labels(folder.labels, dataset, labels, links)
             if not same_model:
                 model.save(folder.model)
         if page:
@@ -53,6 +57,11 @@ def _earlier_results(folder: RunFolder) -> dict[str, Any]:
         return folder.read_results()
     except UsageError:  # Resuming is how a missing or damaged file is mended.
         return {}
+
+
+def _scores(results: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    """Without the intervals, which older results lack."""
+    return [entry | {"intervals": None} for entry in results["results"]] if results else None
 
 
 def _is_stored(model: Model, folder: RunFolder) -> bool:

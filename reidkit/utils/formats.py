@@ -80,6 +80,10 @@ def _add_people_and_code(inputs: Fields) -> None:
     inputs.update(people=None, code={})
 
 
+def _add_health_and_notes(results: Fields) -> None:
+    results.update(health=None, notes={})
+
+
 _HEAD = {"layers": [], "stripes": 1, "columns": 1, "tokens": "patches", "centring": False, "projection": 0}
 _OPTIMIZER = {"name": "adam", "layer_decay": 1.0, "schedule": {"name": "step"}, "decay_norms_and_biases": True}
 _OPTIMIZER |= {"frozen_layers": 0, "frozen_batch_norm": False, "clip_norm": None}
@@ -103,14 +107,18 @@ def _keep_input_size(model: Fields) -> None:
             options["arguments"] = {"dynamic_img_size": False, "dynamic_img_pad": False} | (options["arguments"] or {})
 
 
+def _add_link(row: Fields) -> None:
+    row.setdefault("link", "")
+
+
 CONFIG: Format[Fields] = Format("run config", [_add_test_interpolation, _add_heads_and_optimizers])
 INPUTS: Format[Fields] = Format("inputs", [_add_people_and_code])
-RESULTS: Format[Fields] = Format("results")
+RESULTS: Format[Fields] = Format("results", [_add_health_and_notes])
 LOG: Format[Fields] = Format("log")
 TABLE: Format[Fields] = Format("table")
 MODEL: Format[Fields] = Format("model", [_keep_input_size])
 CHECKPOINT: Format[Fields] = Format("checkpoint")
-LABELS: Format[Fields] = Format("label")
+LABELS: Format[Fields] = Format("label", [_add_link])
 """A step takes one row's cells."""
 INDEX: Format[Connection] = Format("index")
 """A step takes the catalogue, inside a transaction."""
