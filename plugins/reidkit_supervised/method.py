@@ -1,4 +1,4 @@
-"""The baseline's training. The defaults are those of the authors' ICCV21_CAJ code."""
+"""The baseline's training. The defaults are those of the authors' ICCV21_CAJ code, but for AGW's triplet loss."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

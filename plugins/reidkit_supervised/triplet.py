@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reidkit.losses import masked_mean, pair_masks, pairwise_distances
-from reidkit.options import Positive
+from reidkit.options import Weight
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,13 @@ class WeightedTriplet:
     and CAJ's enhanced squared difference is that of softplus(g |g|). Outliers take no part.
     """
 
-    squared: bool = True
-    epsilon: Positive = 1e-6
-    """The authors' code adds this to the sum of exp(-d). Negatives beyond -log(epsilon) then lose their weight."""
+    squared: bool = False
+    """Whether it is CAJ's form. With `epsilon` 0, its first gradients are large enough to wreck a network under SGD."""
+    epsilon: Weight = 0.0
+    """This is added to the sum of exp(-d). The papers' formula has 0, and the authors' code has 1e-6.
+
+    With 1e-6, negatives further than 14 lose their weight, and the squared loss can stall at its cap.
+    """
 
     def __call__(self, features: Tensor, labels: Tensor) -> Tensor:
         distances = pairwise_distances(features)
@@ -30,7 +34,8 @@ class WeightedTriplet:
         # A finite fill keeps an outlier's row, which has no positive, free of NaN.
         lowest = torch.finfo(distances.dtype).min
         pulls = distances.masked_fill(~positive, lowest).softmax(dim=1)
-        pushes = F.pad((-distances).masked_fill(~negative, lowest), (0, 1), value=math.log(self.epsilon)).softmax(dim=1)
+        spare = math.log(self.epsilon) if self.epsilon else lowest
+        pushes = F.pad((-distances).masked_fill(~negative, lowest), (0, 1), value=spare).softmax(dim=1)
         gaps = (distances * (pulls - pushes[:, :-1])).sum(dim=1)
         if self.squared:
             # The authors' cap, above which an anchor gives no gradient.

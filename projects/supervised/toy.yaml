@@ -4,7 +4,7 @@ method:
   name: supervised
   mirror: false
   sampler: {classes: 8, instances: 2}
-  optimizer: {warmup_epochs: 2, milestones: [14, 18]}
+  optimizer: {name: adam, lr: 3.5e-3, warmup_epochs: 2, schedule: cosine}
   view: [&crop {name: pad_crop, padding: 4}, flip, normalize, channel_erase]
   augmented_view: [*crop, flip, normalize, channel_erase, channel_exchange]
   infrared_view: [*crop, flip, normalize, channel_erase, adaptive_gray]

@@ -9,6 +9,7 @@ rows:
   - {name: OTLA with MMT, config: ../../mmt/toy.yaml}
   - {name: OTLA semi-supervised, overrides: [labeler.name=truth]}
   - {name: OTLA supervised, overrides: [labeler.name=truth, assigner.name=truth]}
+  - {name: supervised baseline, config: ../../supervised/toy.yaml}
   - {name: ADCA, config: ../../adca/toy.yaml}
   - {name: ADCA unlinked, config: ../../adca/toy.yaml, overrides: [method.infrared_share=0]}
   - {name: PGM, config: ../../pgm/toy.yaml}

@@ -9,6 +9,7 @@ rows:
   - {name: OTLA with HCD, config: ../../hcd/toy.yaml, overrides: *otla}
   - {name: OTLA with MMT, config: ../../mmt/toy.yaml, overrides: [labeler.steps=50, train.steps=70]}
   - {name: OTLA supervised, overrides: [labeler.name=truth, assigner.name=truth, train.steps=70]}
+  - {name: supervised baseline, config: ../../supervised/toy.yaml, overrides: [train.steps=55]}
   - {name: ADCA, config: ../../adca/toy.yaml, overrides: &dual [labeler.steps=45, train.steps=45]}
   - {name: PGM, config: ../../pgm/toy.yaml, overrides: *dual}
   - {name: ASM, config: ../../asm/toy.yaml, overrides: *dual}
