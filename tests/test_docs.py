@@ -1,3 +1,4 @@
+import ast
 import importlib
 import inspect
 import re
@@ -82,6 +83,29 @@ def test_the_reference_names_real_functions_and_arguments():
         for name, arguments in re.findall(r"`(\w+)\(?([^`)]*)", cell):
             parameters = inspect.signature(getattr(importlib.import_module(module), name)).parameters
             assert set(re.findall(r"\w+", arguments)) <= parameters.keys(), name
+
+
+def quoted_words():
+    """The words that the manual sets as code in its text. An example alone explains nothing."""
+    pages = (re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8")) for page in REPOSITORY.glob("docs/*.md"))
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", " ".join(pages)))))
+
+
+def test_every_core_name_that_a_plugin_imports_is_documented():
+    imported = {
+        alias.name
+        for path in REPOSITORY.glob("plugins/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "reidkit"
+        for alias in node.names
+    }
+    assert len(imported) > 50
+    assert sorted(imported - quoted_words()) == []
+
+
+def test_the_layout_names_every_module_and_folder_of_the_core():
+    paths = [*REPOSITORY.glob("reidkit/[!_]*.py"), *(path.parent for path in REPOSITORY.glob("reidkit/*/__init__.py"))]
+    assert {path.name for path in paths} <= set(re.findall(r"`([\w.]+)/?`", text_of("architecture.md")))
 
 
 def test_every_key_of_a_run_is_documented():
