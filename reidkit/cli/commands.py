@@ -1,6 +1,7 @@
 """What each command does. Each imports what it needs, so that --help does not wait for torch."""
 
 import json
+import logging
 import math
 import os
 from argparse import Namespace
@@ -12,11 +13,15 @@ import reidkit
 from reidkit.errors import UsageError
 from reidkit.registry import KINDS, Registry
 
+logger = logging.getLogger(__name__)
+
 
 def check(args: Namespace) -> None:
     from reidkit.config import load_experiment
     from reidkit.data.checking import check_dataset
+    from reidkit.evaluation.health import image_findings
     from reidkit.reports.tables import findings_table
+    from reidkit.runs.health import image_figures
 
     experiment = load_experiment(args.config, args.overrides, Registry.discover())
     findings = check_dataset(dataset := experiment.read_data())
@@ -25,6 +30,8 @@ def check(args: Namespace) -> None:
     experiment.evaluator(dataset)
     if findings.unreadable:
         raise UsageError(f"{len(findings.unreadable)} images cannot be read, so training would stop.")
+    for finding in image_findings(image_figures(dataset)):
+        logger.warning("%s", finding.reason)
     if findings.leaks:
         raise UsageError(f"{len(findings.leaks)} images are in both training and test, so a score would be false.")
 
@@ -73,10 +80,11 @@ def label(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    from reidkit.reports.tables import labels_table, results_table
+    from reidkit.reports.tables import health_text, labels_table, results_table
 
     results = reidkit.train(args.config, args.overrides, output=args.output, resume=args.resume)
-    print(labels_table(results["labels"]), results_table(results), f"The run is in {results['run']}", sep="\n\n")
+    parts = labels_table(results["labels"]), results_table(results), health_text(results["health"])
+    print(*parts, f"The run is in {results['run']}", sep="\n\n")
 
 
 def evaluate(args: Namespace) -> None:

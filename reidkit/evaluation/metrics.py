@@ -1,7 +1,7 @@
 """CMC, mAP and mINP."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,14 @@ from reidkit.utils.arrays import (
 MAX_RANK = 20
 
 
+class Outcomes(NamedTuple):
+    """How each scored query fared. Each field is (queries,)."""
+
+    identities: np.ndarray
+    ranks: np.ndarray
+    average_precisions: np.ndarray
+
+
 @dataclass(frozen=True)
 class Scores:
     cmc: np.ndarray
@@ -35,6 +43,7 @@ class Scores:
     """How many queries were scored."""
     skipped: int
     """How many had no match left in the gallery."""
+    outcomes: Outcomes = field(repr=False)
 
 
 class Tags(NamedTuple):
@@ -125,7 +134,7 @@ def score_galleries(
     max_rank: int = MAX_RANK,
 ) -> list[Scores]:
     """Each gallery is a choice of the entries, so all share one product. With no `columns`, the rows are distances."""
-    pieces: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in galleries]
+    pieces: list[list[tuple[Tensor, ...]]] = [[] for _ in galleries]
     rules = rules_of(protocol)
     if protocol == "sysu":
         _check_sysu_cameras(*(set(tags.cameras.unique().tolist()) for tags in (queries, entries)))
@@ -153,13 +162,14 @@ def _check_sysu_cameras(query: set[int], gallery: set[int]) -> None:
         )
 
 
-def _summarise(pieces: Sequence[tuple[Tensor, Tensor, Tensor]], count: int, protocol: str, max_rank: int) -> Scores:
-    ranks, precisions, penalties = (torch.cat(piece).cpu().numpy() for piece in zip(*pieces, strict=True))
+def _summarise(pieces: Sequence[tuple[Tensor, ...]], count: int, protocol: str, max_rank: int) -> Scores:
+    people, ranks, precisions, penalties = (torch.cat(piece).cpu().numpy() for piece in zip(*pieces, strict=True))
     if len(ranks) == 0:
         excluded = PROTOCOLS[protocol].description
         raise UsageError(f"No query has a match in the gallery. The {protocol} protocol excludes {excluded}.")
     cmc = np.bincount(ranks - 1, minlength=max_rank)[:max_rank].cumsum() / len(ranks)
-    return Scores(cmc, float(precisions.mean()), float(penalties.mean()), len(ranks), count - len(ranks))
+    outcomes = Outcomes(people, ranks, precisions)
+    return Scores(cmc, float(precisions.mean()), float(penalties.mean()), len(ranks), count - len(ranks), outcomes)
 
 
 def _negative_cosines(queries: Tensor, gallery: Tensor) -> Tensor:
@@ -175,8 +185,8 @@ def _tags(role: str, ids: Integers, cameras: Integers | None, count: int, device
     return Tags(people, places.to(device))
 
 
-def _score(distances: Tensor, queries: Tags, gallery: Tags, rules: Rules) -> tuple[Tensor, Tensor, Tensor]:
-    """The rank, AP and INP of each query that has a match."""
+def _score(distances: Tensor, queries: Tags, gallery: Tags, rules: Rules) -> tuple[Tensor, ...]:
+    """The identity, rank, AP and INP of each query that has a match."""
     correct = queries.ids == gallery.ids
     if rules.excluded:
         excluded = rules.excluded(queries, gallery)
@@ -197,4 +207,4 @@ def _score(distances: Tensor, queries: Tags, gallery: Tags, rules: Rules) -> tup
         seen = correct.new_zeros(len(scored), len(people))
         seen[rows, person[order.take(early)]] = True
         ahead = seen.sum(dim=1)
-    return ahead + 1, average, precision[ends - 1]
+    return queries.ids[scored, 0], ahead + 1, average, precision[ends - 1]

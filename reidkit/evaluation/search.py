@@ -11,6 +11,7 @@ from torch import Tensor
 
 from reidkit.data import Dataset, Record
 from reidkit.errors import UsageError
+from reidkit.evaluation.intervals import identity_interval
 from reidkit.evaluation.metrics import PROTOCOLS, Scores, Tags, score_galleries
 from reidkit.evaluation.reranking import rerank
 from reidkit.utils.arrays import as_tensor, query_and_gallery
@@ -20,6 +21,8 @@ RANKS = (1, 5, 10, 20)
 
 @dataclass(frozen=True)
 class Search:
+    """One search mode of a benchmark: its queries, a gallery for each trial, and the protocol that scores them."""
+
     mode: str
     protocol: str
     """The rules that `evaluate` applies."""
@@ -41,12 +44,15 @@ class Search:
         else:
             trials = self._score_together(query, features_of)
         cmc, rules = np.mean([trial.cmc for trial in trials], axis=0), PROTOCOLS[self.protocol]
+        people, ranks, precisions = map(np.concatenate, zip(*(trial.outcomes for trial in trials), strict=True))
+        intervals = {"rank1": identity_interval(ranks == 1, people), "mAP": identity_interval(precisions, people)}
         return {
             "mode": self.mode,
             "trials": len(trials),
             **{f"rank{rank}": float(cmc[rank - 1]) for rank in RANKS},
             "mAP": float(np.mean([trial.mAP for trial in trials])),
             "mINP": float(np.mean([trial.mINP for trial in trials])),
+            "intervals": intervals,
             "protocol": self.protocol,
             **self.details,
             "excluded": rules.description,

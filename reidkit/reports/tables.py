@@ -44,7 +44,23 @@ def results_table(results: Mapping[str, Any]) -> str:
     ]
     origin = f", from the {results['checkpoint']}" if "checkpoint" in results else ""
     caption = f"Percent{origin}. Data {results['data']['name']}, {', '.join(facts)}."
-    return f"{table}\n\n{caption}{''.join(skipped)}"
+    intervals = [f"\n{sentence}" for sentence in interval_sentences(results)]
+    return f"{table}\n\n{caption}{''.join(skipped + intervals)}"
+
+
+def interval_sentences(results: Mapping[str, Any]) -> list[str]:
+    """One for each mode. Older results have no intervals."""
+    return [
+        f"Under {entry['mode']}, the 95% confidence intervals over identities are "
+        + " and ".join(f"{100 * low:.1f} to {100 * high:.1f} for {METRICS[key]}" for key, (low, high) in found.items())
+        + "."
+        for entry in results["results"]
+        if (found := entry.get("intervals"))
+    ]
+
+
+def health_text(health: Mapping[str, Any]) -> str:
+    return "\n".join([f"Health: {health['verdict']}.", *(f"  {reason}" for reason in health["reasons"])])
 
 
 def comparison_table(summary: Mapping[str, Any], style: str = "text") -> str:

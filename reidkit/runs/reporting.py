@@ -16,7 +16,7 @@ from reidkit.registry import Registry
 from reidkit.reports import curves
 from reidkit.reports.clusters import contact_sheets
 from reidkit.reports.rendering import chart, write_page
-from reidkit.reports.tables import LABEL_COLUMNS, METRICS
+from reidkit.reports.tables import LABEL_COLUMNS, METRICS, interval_sentences
 from reidkit.runs.examples import mutual_matches, retrievals
 from reidkit.runs.folder import RunFolder
 from reidkit.utils.files import read_text, require_suffix
@@ -59,7 +59,7 @@ def write_report(folder: RunFolder, page: Path, examples: dict[str, Any] | None 
             "labels": curves.label_curves({"": log}),
         }
         charts = {name: chart(figure) for name, figure in figures.items() if figure}
-    tables = {"metrics": METRICS, "label_columns": LABEL_COLUMNS}
+    tables = {"metrics": METRICS, "label_columns": LABEL_COLUMNS, "interval_sentences": interval_sentences}
     context = {"results": results, "charts": charts, "config": read_text(folder.config), "examples": examples}
     write_page(page, "report.html", title=folder.path.resolve().name, **tables, **context)
 

@@ -13,6 +13,7 @@ from reidkit.errors import UsageError
 from reidkit.optim import Optimizer, ScheduledOptimizer
 from reidkit.optim.groups import frozen
 from reidkit.training.checkpoint import Checkpoint, Position
+from reidkit.training.estimate import Estimate
 from reidkit.training.graphs import replayable
 from reidkit.training.method import Batch, Method, Plan
 from reidkit.training.state import State
@@ -41,6 +42,8 @@ class Loop:
     seed: int = 0
     compile: Literal["auto"] | bool = "auto"
     cuda_graph: bool = True
+    later_steps: int = 0
+    """Those of the run's later stages, for the estimate of its time."""
 
     def fit(self, stage: str, method: Method, optimizer: Optimizer, epochs: int, steps: int) -> None:
         """Train `method`, from the stage's checkpoint if there is one."""
@@ -51,6 +54,7 @@ class Loop:
     def _fit(self, stage: str, method: Method, optimizer: ScheduledOptimizer, epochs: int, steps: int) -> None:
         state, checkpoint = State(method, optimizer), self.observer.checkpoint(stage)
         state.make_room(checkpoint.path, self.runtime.device)
+        began = time.perf_counter()
         if position := checkpoint.restore(state.tensors()):
             # So that the next epoch's labels are compared with these, as in an unbroken run.
             self.observer.inspect(method, None)
@@ -63,32 +67,39 @@ class Loop:
         if position.epochs > epochs:
             raise UsageError(f"The stage '{stage}' has already trained for {position.epochs} epochs, not {epochs}.")
         if position.finished and position.epochs < epochs:
+            began -= position.log[-1].get("seconds", 0)  # The entry goes, and the time that it took still counts.
             position = Position(position.epochs, log=position.log[:-1])
 
         def complete(entry: dict[str, Any]) -> None:
-            position.log.append(entry)
+            """An entry's time runs from the one before, so the first includes `start` and the last `finish`."""
+            nonlocal began
+            position.log.append(entry | {"seconds": time.perf_counter() - began})
             checkpoint.save(state.tensors(), position)
             self.observer.record(stage, position, announce=True)
+            began = time.perf_counter()
 
         step, run = None, None
+        estimate = Estimate(stage, epochs - position.epochs, steps, self.later_steps)
         with progress(stage, epochs * steps, position.epochs * steps) as advance:
             for epoch in range(position.epochs, epochs):
-                began = time.perf_counter()
+                estimate.begin_epoch()
                 rounds = _agreed(method, method.rounds(epoch, steps, self.runtime.reseed(self.seed, stage, epoch)))
                 first = next(rounds)
+                estimate.planned()
                 optimizer.begin_epoch(epoch, afresh=method.restarts_optimizer)
                 if step is None or run is None:
                     images = (epochs - epoch) * steps * sum(draw.indices.shape[1] for draw in first.values())
                     step = Step(method, optimizer, compiled=self._compiles(images))
                     run = self.replayable(step)
                 with reusing_memory(self.runtime.device):
-                    means = _run_epoch(chain([first], rounds), step, run, advance, f"stage '{stage}', epoch {epoch}")
+                    where = f"stage '{stage}', epoch {epoch}"
+                    means = _run_epoch(chain([first], rounds), step, estimate.timing(run), advance, where)
                 if not torch.stack([value.isfinite().all() for value in method.parameters()]).all():
                     raise _diverged("A weight", f"the end of stage '{stage}', epoch {epoch}")
                 rate = optimizer.options.rate(epoch, epochs)
                 entry = {"epoch": epoch, "lr": rate, **means, **self.observer.inspect(method, epoch)}
                 position.epochs = epoch + 1
-                complete(entry | {"seconds": time.perf_counter() - began})
+                complete(entry)
 
         if not position.finished:
             self.runtime.reseed(self.seed, stage, "finish")

@@ -1,0 +1,108 @@
+"""Matching a run's clusters by features that were not fitted to its links, since a model confirms its own mistakes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reidkit.config import Experiment
+from reidkit.data import ImageSet
+from reidkit.labels import cluster_count
+from reidkit.models import Architecture, Backbone, Encoder
+from reidkit.models.heads import Head
+from reidkit.models.timm_backbone import TimmBackbone
+from reidkit.models.weights import load_weights
+
+GRIDS = ((8, 1), (2, 2))
+"""Stripes and quarters."""
+LUMA = (0.299, 0.587, 0.114)
+RESIDUALS, NUISANCES = 1024, 96
+
+
+class Side(NamedTuple):
+    """Some images of each of a set of clusters: their (N,) rows in `images`, and their clusters, numbered from 0."""
+
+    images: ImageSet
+    rows: Tensor
+    labels: Tensor
+
+    def where(self, kept: Tensor) -> "Side":
+        return Side(self.images, self.rows[kept], self.labels[kept])
+
+    def among(self, clusters: Tensor) -> "Side":
+        """Keep these clusters, numbered in this order."""
+        numbers = torch.full((cluster_count(self.labels),), -1)
+        numbers[clusters] = torch.arange(len(clusters))
+        return self._replace(labels=numbers[self.labels]).where(numbers[self.labels] >= 0)
+
+    def places(self) -> Tensor:
+        """Each image's place within its cluster."""
+        sizes = self.labels.bincount()
+        return self.labels.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[self.labels]
+
+    def thinned(self, most: int) -> "Side":
+        """Keep at most this many images of each cluster, evenly spaced, since neighbouring frames are alike."""
+        sizes = self.labels.bincount()[self.labels]
+        return self.where(self.places() * most % sizes < most)
+
+    def subset(self, *, grey: bool = False) -> ImageSet:
+        whole = self.images
+        pixels = whole.pixels[self.rows.to(whole.pixels.device)]
+        for block in pixels.split(256) if grey else ():
+            block.copy_((block.float() @ torch.tensor(LUMA, device=block.device)).round()[..., None])
+        return ImageSet(pixels, whole.cameras[self.rows], whole.modality, whole.device)
+
+
+class CellHead(Head):
+    """Averages each map over the cells of each grid, and gives every cell, and then every grid, unit length."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.width = sum(widths) * sum(rows * columns for rows, columns in GRIDS)
+
+    def forward(self, maps: Sequence[Tensor], infrared: Tensor) -> Tensor:
+        cells = (F.normalize(F.adaptive_avg_pool2d(each.float(), grid)) for each in maps for grid in GRIDS)
+        return torch.cat([F.normalize(each.flatten(1)) for each in cells], dim=1)
+
+
+def witness(experiment: Experiment) -> Encoder:
+    """Build an encoder of the starting weights' middle layers, which cross the modalities far better than the last."""
+    backbone = experiment.backbone()
+    layers = _middle_layers(backbone, experiment.last_procedure.model.layers)
+    backbone.select(layers, "patches")
+    load_weights(backbone, experiment.weights)
+    encoder = Encoder(backbone, Architecture(layers=layers, neck="none"), bf16=experiment.runtime.bf16)
+    encoder.pooling = CellHead([backbone.widths[place] for place in encoder.chosen])
+    return encoder.to(experiment.runtime.device)
+
+
+def whitened_centroids(features: Sequence[Tensor], labels: Sequence[Tensor]) -> list[Tensor]:
+    """Return each side's centred centroids, less the directions in which the images of one cluster differ most.
+
+    Those are mostly the box's position and the pose. They are found within each side, so they owe nothing to a link.
+    """
+    centres, residuals = [], []
+    for rows, owners in zip(features, labels, strict=True):
+        means = rows.new_zeros(cluster_count(owners), rows.shape[1]).index_add_(0, owners, rows)
+        means /= owners.bincount()[:, None]
+        some = slice(None, None, -(-2 * len(rows) // RESIDUALS))
+        residuals.append(rows[some] - means[owners[some]])
+        centres.append(means - rows.mean(dim=0))
+    scatter = torch.cat(residuals)
+    variances, vectors = torch.linalg.eigh(scatter @ scatter.T)
+    count = min(NUISANCES, len(scatter) // 4)
+    variances, axes = variances[-count:].clamp(min=1e-9), F.normalize(vectors[:, -count:].T @ scatter)
+    removed = 1 - (1 + variances / variances[0]).rsqrt()
+    return [F.normalize(each - (each @ axes.T * removed) @ axes) for each in centres]
+
+
+def _middle_layers(backbone: Backbone, used: Sequence[int]) -> tuple[int, ...]:
+    """Those a half and three quarters of the way up. A model file may lack the layers beyond those that it used."""
+    last = len(backbone.widths) - 1
+    if isinstance(backbone, TimmBackbone):
+        if not hasattr(backbone.net, "forward_intermediates"):
+            return ()
+        last = len(backbone.net.feature_info) - 1
+    return tuple(sorted({min(layer, max(used, default=last)) for layer in (last // 2, 3 * last // 4)}))
