@@ -13,7 +13,7 @@ test: install
 	$(PYTEST) --dist loadfile
 
 test-recipes: install
-	$(PYTEST) tests/test_recipes.py
+	$(PYTEST) tests/test_recipes.py tests/test_learning.py
 
 lint: install
 	$(BIN)/ruff check .
