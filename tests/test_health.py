@@ -45,20 +45,26 @@ def verdict(registry, tmp_path):
             torch.nn.init.kaiming_normal_(parameter)
     save_file(backbone.state_dict(), weights)
     words = [*QUICK, "data.name=toy", "model.backbone=tiny", "model.stripes=4", "model.columns=2"]
-    experiment = replace(load_experiment("projects/otla/sysu.yaml", words, registry), weights=weights)
+    words += ["model.non_local=0"]
+    experiment, assigning = (load_experiment(f"projects/{name}/sysu.yaml", words, registry) for name in ("pgm", "otla"))
     start = experiment.encoder(experiment.last_procedure.model)
     everyone = torch.rand(2, PEOPLE, 1, 4, 2)
 
-    def run(shared=True, modalities=MODALITIES, labels=LABELS, links=LABELS, spoil=None, weights=weights):
+    def run(
+        shared=True, modalities=MODALITIES, labels=LABELS, links=LABELS, spoil=None, weights=weights, assigns=False
+    ):
         people = dict(zip(MODALITIES, everyone[[0, 0 if shared else 1]], strict=True))
         images = {modality: photographs(people[modality], modality) for modality in modalities}
         encoder = copy.deepcopy(start)
         if spoil:
             encoder.head.register_forward_hook(lambda module, inputs, output: spoil(output))
-        method = SimpleNamespace(encoder=encoder, labels=lambda: dict.fromkeys(modalities, labels), links=lambda: links)
+        own = dict.fromkeys(modalities, labels) | ({"infrared": links} if assigns else {})
+        method = SimpleNamespace(encoder=encoder, labels=lambda: own, links=lambda: links)
         inputs = Inputs({"a.jpg": "0123 train"}, [], [], {})
         known = {f"{modality}/colour": 5.0 for modality in modalities}
-        health = examine(replace(experiment, weights=weights), method, start, images, inputs, known)
+        health = examine(
+            replace(assigning if assigns else experiment, weights=weights), method, start, images, inputs, known
+        )
         return health["verdict"], " ".join(health["reasons"])
 
     return run
@@ -71,6 +77,9 @@ def verdict(registry, tmp_path):
         ({"modalities": ["visible"]}, "good", "hold together"),
         ({"shared": False}, "doubtful", "few people are in both modalities"),
         ({"links": (LABELS + 7) % PEOPLE}, "failed", "links agree with only"),
+        ({"assigns": True}, "good", "clear match"),
+        ({"assigns": True, "shared": False}, "doubtful", "few people"),
+        ({"assigns": True, "links": torch.arange(len(LABELS)) % PEOPLE}, "failed", "links agree with only"),
         ({"spoil": torch.ones_like}, "failed", "same embedding"),
         ({"spoil": torch.randn_like}, "failed", "worse than its start"),
         ({"spoil": torch.randn_like, "modalities": ["visible"]}, "failed", "worse than its start"),
@@ -178,7 +187,7 @@ def test_a_run_shows_its_verdict_intervals_notes_and_time(cli, toy_root, tmp_pat
     words += [*combination("dbscan", "none"), "labeler.steps=12"]
     printed = cli("train", "--config", REPOSITORY / "projects/otla/sysu.yaml", "--output", "run", *words)
     stored, interval = results(run := tmp_path / "run"), "95% confidence intervals over identities"
-    assert printed.err.count("labeler: about 8 minutes left") == 1
+    assert printed.err.count("labeler: about 12 minutes left") == 1
     assert [entry["seconds"] for entry in log(run)] == [1420, 420, 500]
     assert (stored["training_seconds"], stored["notes"]) == (2340, {"chosen_<k>": 0.25})
     assert f"Health: {stored['health']['verdict']}." in printed.out

@@ -22,7 +22,7 @@ class Finding(NamedTuple):
 def judge(figures: Figures, blind: str | None = None) -> dict[str, Any]:
     """Return the `health` of results.json. `blind` is the reason why there was no witness, if there was none."""
     findings = [*image_findings(figures), *_collapse_findings(figures)]
-    findings += [Finding("doubtful", blind)] if blind else _witness_findings(figures)
+    findings += [Finding("doubtful", f"The run cannot be checked: {blind}")] if blind else _witness_findings(figures)
     findings.sort(key=lambda each: each.verdict != "failed")
     return {
         "verdict": findings[0].verdict if findings else "good",

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reidkit.assigners import TrueAssigner
 from reidkit.clustering import mutual_links
 from reidkit.config import Experiment
 from reidkit.data import MODALITIES, Dataset, ImageSet, Modality
@@ -18,7 +19,7 @@ from reidkit.inference import embed
 from reidkit.labels import centroids, cluster_count, commonest
 from reidkit.models import Encoder
 from reidkit.runs.inputs import Inputs
-from reidkit.runs.witness import Side, whitened_centroids, witness
+from reidkit.runs.witness import Side, evenly, own_clusters, whitened_centroids, witness
 from reidkit.training import Method
 from reidkit.utils.distributed import alone
 from reidkit.utils.files import read_description
@@ -39,7 +40,7 @@ def image_figures(dataset: Dataset, modalities: Sequence[Modality] = MODALITIES)
     figures = {}
     for modality in modalities:
         if records := dataset.training(modality):
-            images = (read_image(dataset.root / records[row].path) for row in _evenly(len(records), GLANCE).tolist())
+            images = (read_image(dataset.root / records[row].path) for row in evenly(len(records), GLANCE).tolist())
             seen = [(_colour(np.asarray(each.resize((32, 64)))), _is_frame(*each.size)) for each in images]
             colours, frames = zip(*seen, strict=True)
             figures |= {f"{modality}/colour": float(np.median(colours)), f"{modality}/frames": float(np.mean(frames))}
@@ -62,10 +63,20 @@ def examine(
             sizes = values[values >= 0].unique(return_counts=True)[1].tolist()
             figures[f"{modality}/largest_share"] = max(sizes, default=0) / len(values)
             figures[f"{modality}/outlier_share"] = 1 - sum(sizes) / len(values)
+        if blind := _why_no_witness(experiment, inputs):
+            return judge(figures, blind)
+        encoder = witness(experiment)
+        if "infrared" in images and "visible" in labels and _assigns_images(experiment):
+            labels["infrared"] = own_clusters(encoder, images["infrared"], cluster_count(labels["visible"]))
         sides = _sides(images, labels)
-        if blind := _why_blind(experiment, inputs, sides):
-            return judge(figures, f"The run cannot be checked: {blind}")
-        return judge(figures | _testimony(witness(experiment), method, start, sides))
+        if blind := _too_few(sides):
+            return judge(figures, blind)
+        return judge(figures | _testimony(encoder, method, start, sides))
+
+
+def _assigns_images(experiment: Experiment) -> bool:
+    """Images that were put in the visible class that they resemble would seem to confirm it, whoever they show."""
+    return "infrared" not in experiment.method.modalities and not isinstance(experiment.assigner, TrueAssigner)
 
 
 def _sides(images: Mapping[Modality, ImageSet], labels: Mapping[Modality, Tensor]) -> list[Side]:
@@ -83,7 +94,7 @@ def _sides(images: Mapping[Modality, ImageSet], labels: Mapping[Modality, Tensor
     return sides
 
 
-def _why_blind(experiment: Experiment, inputs: Inputs, sides: Sequence[Side]) -> str | None:
+def _why_no_witness(experiment: Experiment, inputs: Inputs) -> str | None:
     if experiment.weights == "none":
         return "random starting weights cannot tell a right match from a wrong one. Set model.weights=imagenet."
     if experiment.weights != "imagenet":
@@ -93,10 +104,14 @@ def _why_blind(experiment: Experiment, inputs: Inputs, sides: Sequence[Side]) ->
                 "its starting weights were trained on these images, and would confirm their own mistakes. Go by the "
                 "verdict of the run that made them."
             )
+    return None
+
+
+def _too_few(sides: Sequence[Side]) -> str | None:
     for side in sides:
         if len(side.labels.unique()) < FEWEST_CLUSTERS:
             return (
-                f"the method made fewer than {FEWEST_CLUSTERS} {side.images.modality} clusters. Add images of more "
+                f"there are fewer than {FEWEST_CLUSTERS} {side.images.modality} clusters. Add images of more "
                 "people, or list a few as test rows in a manifest."
             )
     return None
@@ -115,7 +130,7 @@ def _testimony(witness: Encoder, method: Method, start: Encoder, sides: Sequence
     if len(first) == 0:
         return figures
 
-    some = _evenly(len(first), PAIRS)
+    some = evenly(len(first), PAIRS)
     pairs = [side.among(each[some]).thinned(PAIR_IMAGES) for side, each in zip(sides, (first, second), strict=True)]
     figures["separation"], figures["model_agreement"] = _separation(method.encoder, pairs)
     figures["starting_separation"] = _separation(start, pairs)[0]
@@ -143,7 +158,7 @@ def _separation(encoder: Encoder, pairs: Sequence[Side]) -> tuple[float, float]:
 
 def _spread(encoder: Encoder, images: ImageSet) -> float:
     """The total variance of unit embeddings: near 1 if they point everywhere, and 0 if they are all alike."""
-    rows = _evenly(len(images), GLANCE)
+    rows = evenly(len(images), GLANCE)
     return float(embed(encoder, Side(images, rows, rows).subset()).nan_to_num_().var(dim=0, correction=0).sum())
 
 
@@ -155,7 +170,3 @@ def _colour(pixels: np.ndarray) -> float:
 def _is_frame(width: int, height: int) -> bool:
     """The smallest common thermal sensor is 160x120, and a phone held upright gives 720x1280 or more."""
     return (width >= 160 and width >= 1.2 * height) or (width >= 720 and width >= 0.55 * height)
-
-
-def _evenly(count: int, most: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from reidkit.config import Experiment
 from reidkit.data import ImageSet
+from reidkit.inference import embed
+from reidkit.labeling import Dbscan
 from reidkit.labels import cluster_count
 from reidkit.models import Architecture, Backbone, Encoder
 from reidkit.models.heads import Head
@@ -19,6 +21,7 @@ GRIDS = ((8, 1), (2, 2))
 """Stripes and quarters."""
 LUMA = (0.299, 0.587, 0.114)
 RESIDUALS, NUISANCES = 1024, 96
+CLUSTERED = 2000
 
 
 class Side(NamedTuple):
@@ -76,6 +79,19 @@ def witness(experiment: Experiment) -> Encoder:
     encoder = Encoder(backbone, Architecture(layers=layers, neck="none"), bf16=experiment.runtime.bf16)
     encoder.pooling = CellHead([backbone.widths[place] for place in encoder.chosen])
     return encoder.to(experiment.runtime.device)
+
+
+def own_clusters(encoder: Encoder, images: ImageSet, people: int) -> Tensor:
+    """Cluster enough of the images for about this many people, and return labels that are -1 for all others."""
+    rows, labels = evenly(len(images), max(CLUSTERED, 10 * people)), torch.full((len(images),), -1)
+    features = embed(encoder, Side(images, rows, rows).subset(grey=True)).nan_to_num_()
+    clusterer = Dbscan(k1=12, k2=3, eps=0.5, min_samples=3)
+    labels[rows] = clusterer.clusters(F.normalize(features - features.mean(dim=0)), clusterer.eps).cpu()
+    return labels
+
+
+def evenly(count: int, most: int) -> Tensor:
+    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()
 
 
 def whitened_centroids(features: Sequence[Tensor], labels: Sequence[Tensor]) -> list[Tensor]:

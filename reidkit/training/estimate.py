@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 TIMED_STEPS = 10
 """Enough that the median passes over those that warm up, compile or record a CUDA graph."""
+PATIENCE = 5.0
+"""Where steps are slow, three of them that take this many seconds are enough."""
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Estimate:
     epochs: int
     steps: int
     later_steps: int = 0
+    announced: bool = False
     began: float = 0.0
     planning: list[float] = field(default_factory=list)
     ends: list[float] = field(default_factory=list)
@@ -37,18 +40,20 @@ class Estimate:
 
     def timing(self, run: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
         def timed(batch: Batch) -> Tensor:
-            values, wanted = run(batch), min(TIMED_STEPS, self.epochs * self.steps)
-            if len(self.ends) < wanted:
+            values = run(batch)
+            if not self.announced:
                 values.cpu()  # The host waits for the device.
                 self.ends.append(time.perf_counter())
-                if len(self.ends) == wanted > 1:
+                slow = len(self.ends) >= 3 and self.ends[-1] - self.ends[0] > PATIENCE
+                if slow or len(self.ends) == min(TIMED_STEPS, self.epochs * self.steps) > 1:
                     self._announce()
             return values
 
         return timed
 
     def _announce(self) -> None:
-        step = statistics.median(after - before for before, after in pairwise(self.ends))
+        self.announced = True
+        step = statistics.median_low(after - before for before, after in pairwise(self.ends))
         planning = statistics.mean(self.planning)
         left = (self.epochs * self.steps - len(self.ends)) * step + (self.epochs - len(self.planning)) * planning
         later = self.later_steps * (step + planning / self.steps)
