@@ -78,7 +78,7 @@ def _witness_findings(figures: Figures) -> Iterator[Finding]:
     if confirmed < clusters * needed_support(clusters):
         yield Finding(
             "doubtful",
-            f"Only {confirmed} of {clusters} clusters have a clear match in the other modality, which chance can "
+            f"A clear match in the other modality was found for {confirmed} of {clusters} clusters, which chance can "
             "give. Either few people are in both modalities, or the clusters are poor. Add images of the same people "
             "from both kinds of camera, and tighten the boxes."
             if "infrared/colour" in figures

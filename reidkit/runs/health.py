@@ -37,7 +37,7 @@ FEWEST_CLUSTERS = 4
 
 def image_figures(dataset: Dataset, modalities: Sequence[Modality] = MODALITIES) -> dict[str, float]:
     """Return how coloured each modality's training images are, and the share that look like whole frames."""
-    figures = {}
+    figures: dict[str, float] = {}
     for modality in modalities:
         if records := dataset.training(modality):
             images = (read_image(dataset.root / records[row].path) for row in evenly(len(records), GLANCE).tolist())
