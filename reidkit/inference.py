@@ -1,7 +1,8 @@
 """A trained model: its file, and images to unit vectors."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -11,14 +12,13 @@ from typing import Any
 import pydantic
 import torch
 import torch.nn.functional as F
-from PIL.Image import Image
 from torch import Tensor
 
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, TEST_VIEW, View, pipeline
 from reidkit.data import ImageSet, Modality, Preprocessing
 from reidkit.data.decoding import Interpolation, decode_batches
 from reidkit.data.images import to_unit_range
-from reidkit.data.records import check_modality
+from reidkit.data.inputs import Boxes, Channels, Images, as_inputs
 from reidkit.errors import UsageError
 from reidkit.models import Architecture, Backbone, Encoder
 from reidkit.models.folding import folded
@@ -31,6 +31,8 @@ from reidkit.utils.files import file_digest, read_tensors, write_tensors
 from reidkit.utils.progress import progress
 
 MODEL_FILE = "model.safetensors"
+_FORWARD = threading.Lock()
+"""An encoder keeps state during a forward pass, so threads take turns, a batch at a time."""
 
 
 @torch.no_grad()
@@ -64,13 +66,16 @@ class Embedder:
     def ready(self, count: int) -> Iterator["Embedder"]:
         """Enter evaluation mode, and prepare the allocator for embedding `count` images."""
         was_training, device = self.encoder.training, next(self.encoder.parameters()).device
-        self.encoder.eval()
-        self.fast.eval()
+        # Setting the mode visits every layer, which one small image would feel.
+        if was_training or self.fast.training:
+            self.encoder.eval()
+            self.fast.eval()
         try:
             with reusing_memory(device, worthwhile=count > 2 * _batch_size(device)):
                 yield self
         finally:
-            self.encoder.train(was_training)
+            if was_training:
+                self.encoder.train()
 
     def __call__(self, inputs: Tensor, modality: Modality) -> Tensor:
         """Unit rows for normalised images. With `mirror`, an image and its reflection are averaged."""
@@ -108,18 +113,25 @@ class Model:
     digest: str = ""
     """The digest of the file that it was opened from."""
 
-    def embed(self, paths: Sequence[str | Path | Image], *, modality: Modality) -> Tensor:
-        """Return unit vectors (N, width) on the CPU, one for each image file or Pillow image."""
-        check_modality(modality)
-        given = [paths] if isinstance(paths, str | Path | Image) else paths
-        files = [each if isinstance(each, Image) else Path(each) for each in given]
-        device, done = next(self.encoder.parameters()).device, 0
-        prepare, features = pipeline(TEST_VIEW, device), torch.empty(len(files), self.encoder.width)
-        with self._embedder.ready(len(files)) as embedder, torch.no_grad():
-            for pixels in decode_batches(files, self.preprocessing, _batch_size(device)):
-                inputs = prepare(to_unit_range(torch.from_numpy(pixels).to(device)))
-                features[done : done + len(pixels)] = embedder(inputs, modality).cpu()
-                done += len(pixels)
+    def embed(
+        self, paths: Images, *, modality: str | Iterable[str], channels: Channels = "rgb", boxes: Boxes | None = None
+    ) -> Tensor:
+        """Return unit vectors (N, width) on the CPU, one for each image, or for each of one frame's `boxes`.
+
+        `paths` holds files, Pillow images, arrays or tensors, as `reidkit.data.as_inputs` describes them. Several
+        threads may call this at once.
+        """
+        images, modalities = as_inputs(paths, modality, channels=channels, boxes=boxes)
+        device, features = next(self.encoder.parameters()).device, torch.empty(len(images), self.encoder.width)
+        size = _batch_size(device)
+        with reusing_memory(device, worthwhile=len(images) > 2 * size), torch.no_grad():
+            for name in dict.fromkeys(modalities):
+                rows = [row for row, each in enumerate(modalities) if each == name]
+                batches = decode_batches([images[row] for row in rows], self.preprocessing, size)
+                for chosen, pixels in zip(torch.tensor(rows).split(size), batches, strict=True):
+                    inputs = _standardised(to_unit_range(torch.from_numpy(pixels).to(device)))
+                    with _FORWARD, self._embedder.ready(len(inputs)) as embedder:
+                        features[chosen] = embedder(inputs, name).cpu()
         return features
 
     @cached_property
@@ -175,6 +187,12 @@ def _backbone(description: Mapping[str, Any], registry: Registry) -> Backbone:
         adapter = pydantic.TypeAdapter(tuple[declared], config={"arbitrary_types_allowed": True})  # type: ignore[valid-type]
         (options[name],) = adapter.validate_python([value])
     return factory(**options)
+
+
+def _standardised(images: Tensor) -> Tensor:
+    """What `TEST_VIEW` computes, without the cost of a call to kornia."""
+    mean, deviation = images.new_tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
+    return images.sub_(mean).div_(deviation)
 
 
 def _batch_size(device: torch.device) -> int:

@@ -1,8 +1,9 @@
 """Image files to uint8 pixels, once."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
@@ -18,6 +19,8 @@ from reidkit.utils.progress import progress
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos"]
 
+PART = 8
+"""The images that a thread decodes at a time."""
 CACHE_FROM_BYTES = 2**28
 """Smaller sets decode in seconds, and are not worth a copy on disk."""
 
@@ -43,10 +46,17 @@ def decode_batches(
     def decode_part(part: Sequence[Path | Image.Image]) -> list[np.ndarray]:
         return [decode(path, preprocessing) for path in part]
 
+    if 0 < len(paths) <= min(PART, size):
+        yield np.stack(decode_part(paths))
+        return
+    # Bars that several threads open and close would garble the terminal.
+    shown = threading.current_thread() is threading.main_thread()
+    bar = progress("decoding", len(paths)) if shown else nullcontext(lambda _: None)
     # Pillow releases the GIL while it decodes and resizes.
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool, progress("decoding", len(paths)) as advance:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool, bar as advance:
         batches = (paths[start : start + size] for start in range(0, len(paths), size))
-        started = (pool.map(decode_part, [each[at : at + 8] for at in range(0, len(each), 8)]) for each in batches)
+        divided = ([each[at : at + PART] for at in range(0, len(each), PART)] for each in batches)
+        started = (pool.map(decode_part, parts) for parts in divided)
         for parts, _ in pairwise(chain(started, [iter(())])):
             batch = np.stack([pixels for part in parts for pixels in part])
             advance(len(batch))

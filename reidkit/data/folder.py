@@ -8,8 +8,8 @@ from typing import ClassVar
 
 from reidkit.data.checking import readable
 from reidkit.data.layout import IMAGE_SUFFIXES, find_root, is_hidden
-from reidkit.data.manifest import HELD_OUT, MODALITY_WORDS, Row, dataset_of, read_manifest
-from reidkit.data.records import Dataset, Modality
+from reidkit.data.manifest import HELD_OUT, Row, dataset_of, read_manifest
+from reidkit.data.records import MODALITY_WORDS, Dataset, Modality
 from reidkit.data.walking import images_under, walk
 from reidkit.errors import UsageError
 

@@ -9,16 +9,12 @@ from typing import NamedTuple, TypeVar
 
 from reidkit.data.csv_files import read_rows
 from reidkit.data.layout import clean_path, spellings
-from reidkit.data.records import MODALITIES, UNKNOWN, Dataset, Modality, Record
+from reidkit.data.records import MODALITIES, MODALITY_WORDS, UNKNOWN, Dataset, Modality, Record
 from reidkit.data.times import Clock, Time, parse_time
 from reidkit.errors import UsageError, suggest
 
 Choice = TypeVar("Choice")
 
-MODALITY_WORDS: dict[str, Modality] = {
-    **dict.fromkeys(("visible", "vis", "rgb"), MODALITIES[0]),
-    **dict.fromkeys(("infrared", "ir", "nir", "thermal"), MODALITIES[1]),
-}
 SPLIT_WORDS = {"": "train", "training": "train", **{word: word for word in ("train", "test", "query", "gallery")}}
 HELD_OUT = ("test", "testing", "query", "probe", "gallery", "val", "valid", "validation", "eval")
 NOT_KNOWN = ("", "-", "-1", "?", "n/a", "#n/a", "<na>", "na", "nan", "none", "null", "unknown")

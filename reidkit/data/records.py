@@ -16,6 +16,10 @@ logger = logging.getLogger(__name__)
 
 Modality = Literal["visible", "infrared"]
 MODALITIES: tuple[Modality, ...] = ("visible", "infrared")
+MODALITY_WORDS: dict[str, Modality] = {
+    **dict.fromkeys(("visible", "vis", "rgb"), MODALITIES[0]),
+    **dict.fromkeys(("infrared", "ir", "nir", "thermal"), MODALITIES[1]),
+}
 UNKNOWN = -1
 """The identity of a training image of which none is known."""
 SPLITS = ("visible training", "infrared training", "query", "gallery")

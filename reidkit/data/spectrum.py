@@ -1,0 +1,87 @@
+"""Telling an image's modality from its colours."""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from reidkit.data.records import Modality
+from reidkit.errors import UsageError
+
+Look = Literal["colour", "monochrome", "false colour", "unclear"]
+
+AUTO = "auto"
+MODALITY_OF: dict[Look, Modality] = {"colour": "visible", "monochrome": "infrared"}
+DOUBTS = {
+    "false colour": "looks like false-colour thermal, which a model cannot match with grey thermal. Record in "
+    "white-hot grey if you can. If all your thermal images have this palette, give the modality as infrared",
+    "unclear": "is neither clearly in colour nor clearly monochrome. Give its modality as visible or infrared",
+}
+SAMPLES = 32
+"""The pixels that are looked at along each side."""
+PALETTES = ("jet", "turbo", "rainbow", "gist_rainbow", "nipy_spectral", "hsv", "coolwarm", "gnuplot", "gnuplot2")
+"""In the other common ones, such as ironbow, brightness rises with heat, which gives them away."""
+TO_LUMA_AND_CHROMA = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32).T
+
+
+def look_of(image: Image.Image) -> Look:
+    """Judge an RGB image. One sensor value under any palette or tint gives colours that lie on a curve."""
+    pixels = np.asarray(image.resize((SAMPLES, SAMPLES), Image.Resampling.NEAREST), np.float32).reshape(-1, 3)
+    # Black and white, as in padding and glare, are the same under every light.
+    pixels = pixels[(pixels.max(axis=1) > 8) & (pixels.min(axis=1) < 247)]
+    if len(pixels) < SAMPLES:
+        return "unclear"
+    luma, chroma = np.split(pixels @ TO_LUMA_AND_CHROMA, [1], axis=1)
+    strength = np.linalg.norm(chroma, axis=1)
+    usual, strong = np.percentile(strength, [50, 97])
+    if strong < 2.5:
+        # A monochrome picture has no chroma at all, but for what a codec's rounding leaves.
+        return "monochrome" if usual < 1 or chroma.std(axis=0).max() < 0.5 else "unclear"
+    if usual < 0.3:  # Grey, with a coloured overlay or hot spots.
+        return "unclear"
+    scatter = _scatter(luma[:, 0], chroma)
+    if np.percentile(strength, 25) > 12 and usual > 25:
+        if scatter < 0.09 * usual:
+            return "false colour" if _turn(chroma) > 0.05 else "unclear"
+        if _palette_distance(pixels) < 0.2 * usual:
+            return "false colour"
+    return "unclear" if scatter < 0.6 else "colour"
+
+
+def modality_of(look: Look, what: str) -> Modality:
+    """Return the modality of an image that has this look, or ask for it."""
+    if look not in MODALITY_OF:
+        raise UsageError(f"{what} {DOUBTS[look]}.")
+    return MODALITY_OF[look]
+
+
+def settled(looks: Sequence[Look], share: float) -> list[Look]:
+    """The unclear images of a group take the look of the rest, if those agree and make up this share of it."""
+    clear = [look for look in looks if look != "unclear"]
+    return [clear[0]] * len(looks) if len(set(clear)) == 1 and len(clear) >= share * len(looks) else list(looks)
+
+
+def _scatter(luma: np.ndarray, chroma: np.ndarray) -> float:
+    """How far the chroma usually is from that of other pixels of the same brightness."""
+    groups = chroma[luma.argsort()][: len(luma) // 16 * 16].reshape(-1, 16, 2)
+    return float(np.linalg.norm(groups - np.median(groups, axis=1, keepdims=True), axis=2).mean())
+
+
+def _turn(chroma: np.ndarray) -> float:
+    """The circular variance of the hue, which is 0 under one coloured lamp."""
+    return float(1 - np.linalg.norm(chroma.sum(axis=0)) / np.linalg.norm(chroma, axis=1).sum())
+
+
+def _palette_distance(pixels: np.ndarray) -> float:
+    """How near three quarters of the pixels are to the palette that fits best."""
+    distances = np.linalg.norm(pixels[::4, None, None] - _palettes(), axis=3).min(axis=2)
+    return float(np.percentile(distances, 75, axis=0).min())
+
+
+@functools.cache
+def _palettes() -> np.ndarray:
+    from matplotlib import colormaps
+
+    return np.stack([255 * colormaps[name](np.linspace(0, 1, 128))[:, :3] for name in PALETTES]).astype(np.float32)
