@@ -7,7 +7,6 @@ import os
 from argparse import Namespace
 from dataclasses import asdict
 from datetime import date
-from pathlib import Path
 
 import reidkit
 from reidkit.errors import UsageError
@@ -101,52 +100,6 @@ def report(args: Namespace) -> None:
     print(report(args.folder, args.overrides, output=args.output, pictures=not args.no_pictures))
 
 
-def embed(args: Namespace) -> None:
-    import numpy as np
-
-    from reidkit.utils.files import replacing, require_suffix
-    from reidkit.utils.formats import VECTORS
-
-    require_suffix(args.output, ".npz")
-    model, paths = reidkit.load(args.run, device=args.device, precision=args.precision), _images(args)
-    with replacing(args.output) as scratch, scratch.open("wb") as file:
-        vectors, names = model.embed(paths, modality=args.modality).numpy(), list(map(str, paths))
-        about = VECTORS.stamp({"modality": args.modality, "model": model.digest})
-        np.savez(file, embeddings=vectors, paths=names, **about)
-    print(f"{args.output} holds {len(paths):,} vectors of width {vectors.shape[1]}.")
-
-
-def index(args: Namespace) -> None:
-    from reidkit.search import Index
-
-    paths = _images(args)
-    gallery = Index(args.output, args.run, device=args.device, precision=args.precision)
-    if args.backend:
-        gallery.use(args.backend)
-    added = gallery.add(paths, modality=args.modality)
-    print(f"Added {added:,} new or changed images. {args.output} holds {len(gallery):,}.")
-
-
-def search(args: Namespace) -> None:
-    from reidkit.search import Index
-    from reidkit.utils.files import require_suffix
-
-    if args.page:
-        require_suffix(args.page, ".html")
-    options = {"modality": args.modality, "top": args.top, "threshold": args.threshold, "rerank": args.rerank}
-    answers = Index(args.index, device=args.device, precision=args.precision).search(_images(args), **options)
-    if args.page:
-        from reidkit.reports.matches import write_search_page
-
-        write_search_page(args.page, answers)
-    if args.json:
-        print(json.dumps(answers, indent=2))
-        return
-    for answer in answers:
-        lines = [f"{rank:4} {each['score']:7.3f}  {each['path']}" for rank, each in enumerate(answer["matches"], 1)]
-        print(answer["query"], *(lines or ["     no match"]), sep="\n")
-
-
 def export(args: Namespace) -> None:
     from reidkit.export import export_onnx
 
@@ -199,11 +152,3 @@ def new_plugin(args: Namespace) -> None:
 
     folder = scaffold.new_plugin(args.name, args.kind, args.output)
     print(f"The package is in {folder}. Its README.md says how to install, test and use it.")
-
-
-def _images(args: Namespace) -> list[Path]:
-    from reidkit.data import find_images
-    from reidkit.data.checking import readable
-
-    paths = find_images(args.images)
-    return readable(paths) if args.skip_unreadable else paths

@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import reidkit
-from reidkit.cli import commands
+from reidkit.cli import commands, searching
 from reidkit.registry import KINDS
 
 Parser = argparse.ArgumentParser
@@ -74,29 +75,7 @@ def _add_training(group: Any) -> None:
 
 
 def _add_inference(group: Any) -> None:
-    embed = _command(group, "embed", commands.embed, "turn images into unit vectors")
-    embed.add_argument("run", metavar="RUN", help=RUN)
-    embed.add_argument("--output", type=Path, metavar="FILE.npz", required=True)
-
-    index = _command(group, "index", commands.index, "add images to a gallery that can be searched")
-    index.add_argument("run", metavar="RUN", help=RUN)
-    index.add_argument("--output", metavar="INDEX", required=True, help="a new folder, or an index to add to")
-    index.add_argument("--backend", choices=("exact", "faiss"), help="how it is searched from now on (at first: exact)")
-
-    search = _command(group, "search", commands.search, "find each image's best matches in an index")
-    search.add_argument("index", metavar="INDEX")
-    search.add_argument("--top", type=int, default=10, help="matches for each image (default: 10)")
-    search.add_argument("--threshold", type=float, metavar="COSINE", help="leave out the matches below this")
-    search.add_argument("--rerank", action="store_true", help="k-reciprocal re-ranking of the best matches")
-    search.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    search.add_argument("--page", type=Path, metavar="FILE.html", help="also write a page of pictures")
-
-    for parser in (embed, index, search):
-        parser.add_argument("images", nargs="+", metavar="IMAGES", help="files, or folders nested in any way")
-        parser.add_argument("--modality", choices=("visible", "infrared"), required=True, help="of these images")
-        parser.add_argument("--skip-unreadable", action="store_true", help="count broken files, and go on")
-        parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N")
-        parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), default="auto")
+    searching.add_commands(partial(_command, group))
 
     export = _command(group, "export", commands.export, "write the model as ONNX, and check it against torch")
     export.add_argument("run", metavar="RUN", help=RUN)
