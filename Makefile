@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 .PHONY: demo test test-recipes lint install
 
 demo: install
-	$(BIN)/reidkit train --config projects/otla/toy.yaml
+	$(BIN)/reidkit train --config projects/swift/toy.yaml
 
 test: install
 	$(PYTEST) --dist loadfile

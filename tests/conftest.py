@@ -93,4 +93,4 @@ def regdb(tmp_path, toy_root):
 @pytest.fixture
 def own_run(train, crops):
     """A finished run on the two folders."""
-    return train(*OWN, "train.epochs=1", config="projects/custom/folder.yaml", data=[f"data.root={crops}"])
+    return train(*OWN, "train.epochs=1", config="projects/custom/bmil.yaml", data=[f"data.root={crops}"])

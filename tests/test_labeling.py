@@ -73,7 +73,7 @@ def test_a_label_file_reads_the_same_however_it_was_saved(tmp_path, text):
         (CLEAN.replace("-1", "#N/A").encode(), "line 4: the label '#N/A' is not a plain whole number"),
         (CLEAN.replace("-1", "1.000").encode(), "line 4: the label '1.000'"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
-        (b"path,label,format\na/1.jpg,1,2", "has format 2"),
+        (b"path,label,format\na/1.jpg,1,99", "has format 99"),
         ((CLEAN + "test/1.jpg,3").encode(), "1 images are not training images, such as test/1.jpg"),
         (CLEAN.replace("a/2.jpg,7\n", "").encode(), "1 images of the training set have no row, such as a/2.jpg"),
     ],

@@ -8,7 +8,7 @@ import re
 import pytest
 
 import reidkit
-from support import REPOSITORY
+from support import REPOSITORY, log
 
 SMALL = ["data.size=[48,24]", "model.last_stride=2", "model.layers=[2]", "model.non_local=0", "train.report=false"]
 """Two stages of the pretrained ResNet-18, on small images."""
@@ -38,3 +38,11 @@ def test_a_method_learns(method, tmp_path):
 
     trained, control = score("trained"), score("control", "method.optimizer.lr=1e-12")
     assert trained > control + 0.02
+
+
+def test_shortened_otla_doubles_the_untrained_rank1_with_no_labels(tmp_path):
+    shorter = ["data.seed=1", "train.epochs=8", "method.optimizer.milestones=[7]", "evaluation.modes=all"]
+    stored = reidkit.train("projects/otla/toy.yaml", shorter, output=tmp_path / "run")
+    untrained, trained = (stored[key][0]["rank1"] for key in ("untrained", "results"))
+    assert untrained < 0.15 and trained > 2 * untrained
+    assert stored["labels"]["visible/r_plq"] > log(tmp_path / "run")[0]["visible/r_plq"]

@@ -15,7 +15,7 @@ from reidkit.labeling import FileLabeler
 from reidkit.labeling.label_files import read_labels
 from support import CLUSTERING, OWN, QUICK, log, results, same_weights, write_manifest
 
-RECIPE = "projects/custom/folder.yaml"
+RECIPE = "projects/custom/bmil.yaml"
 
 
 def test_folders_may_be_nested_linked_and_cluttered(crops, tmp_path):

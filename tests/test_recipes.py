@@ -19,7 +19,7 @@ from support import REPOSITORY, log, results, torchrun
 PROJECTS = REPOSITORY / "projects"
 FOUND = (path.relative_to(PROJECTS) for path in PROJECTS.rglob("*.yaml"))
 RECIPES = sorted(path.as_posix() for path in FOUND if "tables" not in path.parts)
-DISTRIBUTED = ["otla/sysu.yaml", "asm/sysu.yaml", "bmil/sysu.yaml"]
+DISTRIBUTED = ["otla/sysu.yaml", "asm/sysu.yaml", "bmil/sysu.yaml", "swift/toy.yaml"]
 BURST = 6
 
 
@@ -99,4 +99,4 @@ def test_a_recipe_goes_from_two_processes_to_an_index_and_an_export(recipe, tree
     assert len(Index(run / "gallery")) == 2 * BURST
     # Exporting fails unless ONNX Runtime agrees with torch.
     cli("export", run, "--output", run / "model.onnx")
-    assert (run / "model.onnx").stat().st_size > 90e6
+    assert (run / "model.onnx").stat().st_size > 0.9 * (run / "model.safetensors").stat().st_size

@@ -12,7 +12,6 @@ import reidkit
 from reidkit import UsageError, runs
 from reidkit.evaluation import evaluate
 from reidkit.inference import Model
-from reidkit.models import resnet18
 from reidkit.training.checkpoint import Checkpoint
 from reidkit.utils.device import Runtime
 from reidkit_otla.method import OTLA
@@ -21,7 +20,6 @@ from support import (
     PAIRS,
     assert_near,
     combination,
-    load_imagenet,
     log,
     restricted,
     results,
@@ -89,15 +87,6 @@ def test_training_lowers_the_loss(train):
         for entry in log(train("labeler.name=truth", "train.epochs=10", "train.steps=12"))[:-1]
     ]
     assert losses[-1] < 0.8 * losses[0]
-
-
-def test_a_shortened_demo_doubles_the_untrained_rank1_with_no_labels(tmp_path):
-    load_imagenet(resnet18())
-    shorter = ["data.seed=1", "train.epochs=8", "method.optimizer.milestones=[7]", "evaluation.modes=all"]
-    stored = runs.train("projects/otla/toy.yaml", shorter, output=tmp_path / "run")
-    untrained, trained = (stored[key][0]["rank1"] for key in ("untrained", "results"))
-    assert untrained < 0.15 and trained > 2 * untrained
-    assert stored["labels"]["visible/r_plq"] > log(tmp_path / "run")[0]["visible/r_plq"]
 
 
 def test_a_runs_labels_fed_back_as_a_file_give_the_same_model(train):
@@ -244,8 +233,8 @@ def test_the_model_file_alone_embeds_as_the_run_did(train, regdb, registry, tmp_
         inputs[f"{role}_ids"] = list(map(int, people))
     assert_near(inputs["query"].norm(dim=1), torch.ones(16))
     assert evaluate(**inputs).mAP == pytest.approx(results(run)["results"][0]["mAP"])
-    with pytest.raises(UsageError, match="Choose from: infrared, visible"):
-        model.embed([], modality="thermal")
+    with pytest.raises(UsageError, match="Unknown modality 'sonar'"):
+        model.embed([], modality="sonar")
     with pytest.raises(UsageError, match="not a reidkit model"):
         reidkit.load(run / "checkpoints" / "train.safetensors")
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations, product
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -95,15 +95,17 @@ def fit(
             fit_pooling(head, sample)
         return sample
 
-    if cluster_count(labels := found.labels) >= 2:
+    labels, _, shared = found
+    if cluster_count(labels) >= 2:
         strength, weights = _choose_alignment(copy.deepcopy(head), site, labels, locator, search.alignments)
         set_alignment(head, site, strength * locator)
-        for layer, weight in zip(head.layers, weights, strict=True):
-            cast(Tensor, layer.weight).fill_(weight)
+        for layer, weight in zip(head.poolings, weights, strict=True):
+            layer.weight.fill_(weight)
         for _ in range(search.rounds):
             pool(labels)
             features = _linking_features(head, site)
-            newer = label(centre_cameras(features, site) if by_camera else features, frames, site, labeler).labels
+            features = centre_cameras(features, site) if by_camera else features
+            newer, _, shared = label(features, frames, site, labeler, shared)
             labels = newer if cluster_count(newer) >= 2 else labels
         fit_projection(head, pool(labels))
     k1 = getattr(labeler, "k1", 0)
@@ -152,7 +154,7 @@ def _choose_alignment(
     head: DiscriminantHead, site: Site, labels: Tensor, locator: Tensor, strengths: Sequence[float]
 ) -> tuple[float, Weights]:
     """The strength of the alignment and the layers' weights that best separate classes which the fit has not seen."""
-    candidates = [each for each in product(LAYER_WEIGHTS, repeat=len(head.layers)) if max(each) == 1]
+    candidates = [each for each in product(LAYER_WEIGHTS, repeat=len(head.poolings)) if max(each) == 1]
     scores: defaultdict[tuple[float, Weights], float] = defaultdict(float)
     for strength in strengths:
         set_alignment(head, site, strength * locator)

@@ -74,7 +74,7 @@ class Sample(NamedTuple):
 
 def set_stripes(head: DiscriminantHead, aligned: Tensor) -> None:
     """Before there are labels: stripes and quarters, over each layer's principal channels."""
-    for pool, cells in zip(head.layers, aligned.split(head.widths, dim=2), strict=True):
+    for pool, cells in zip(head.poolings, aligned.split(head.widths, dim=2), strict=True):
         pool.masks.copy_(torch.cat([cell_masks(ROWS, 1), cell_masks(2, 2)]))
         pool.channels.copy_(_eigen(_gram(pool.masks @ cells))[1][:, -pool.channels.shape[1] :])
         pool.weight.fill_(1)
@@ -85,7 +85,7 @@ def fit_pooling(head: DiscriminantHead, sample: Sample) -> None:
 
     Every channel is a sample for the masks, and every mask for the channels, so a few people are enough to fit them.
     """
-    for pool, cells in zip(head.layers, sample.aligned.split(head.widths, dim=2), strict=True):
+    for pool, cells in zip(head.poolings, sample.aligned.split(head.widths, dim=2), strict=True):
         within, between = sample.scatter(cells)
         pool.masks.copy_(_discriminants(within.mT, between.mT, len(pool.masks), power=0.5).T)
         pool.channels.copy_(_discriminants(pool.masks @ within, pool.masks @ between, pool.channels.shape[1], 0.25))
@@ -104,7 +104,7 @@ def fit_projection(head: DiscriminantHead, sample: Sample) -> None:
 
 def layer_cosines(head: DiscriminantHead, sample: Sample) -> Tensor:
     """Return the (N, N, layers) cosines of the images' pooled cells, with each layer on its own."""
-    layers = zip(head.layers, sample.aligned.split(head.widths, dim=2), strict=True)
+    layers = zip(head.poolings, sample.aligned.split(head.widths, dim=2), strict=True)
     return torch.stack([each @ each.T for each in (F.normalize(pool(cells), dim=1) for pool, cells in layers)], dim=2)
 
 
@@ -114,8 +114,10 @@ def principal_axes(rows: Tensor, width: int) -> Tensor:
 
 def column_share(head: DiscriminantHead) -> float:
     """Return how far the masks are a grid and not stripes: the share of their energy that varies along a row."""
-    masks = torch.cat([F.normalize(pool.masks.view(1, -1)) for pool in head.layers]).view(-1, CELLS // COLUMNS, COLUMNS)
-    return float((masks - masks.mean(dim=2, keepdim=True)).square().sum() / len(head.layers))
+    masks = torch.cat([F.normalize(pool.masks.view(1, -1)) for pool in head.poolings]).view(
+        -1, CELLS // COLUMNS, COLUMNS
+    )
+    return float((masks - masks.mean(dim=2, keepdim=True)).square().sum() / len(head.poolings))
 
 
 def _discriminants(within: Tensor, between: Tensor, count: int, power: float) -> Tensor:

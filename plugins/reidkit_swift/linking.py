@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reidkit.clustering import Links, mutual_links
+from reidkit.clustering.linking import CLEAR_MARGIN, beyond_chance
 from reidkit.data import MODALITIES
 from reidkit.labeling import Dbscan, FixedLabels, Labeler, Partition, Samples, call_labeler
 from reidkit.labels import centroids, cluster_count
@@ -16,11 +17,13 @@ from reidkit.options import Count, Radius
 from reidkit.utils.arrays import dot_products, row_blocks
 from reidkit_swift.site import Site, group_means
 
-SHARED_FROM = 0.4
-"""The share of mutual pairs with a margin above 1 from which two domains have people in common. Chance gives 0.2."""
-LEAST_MARGIN, LEAST_MARGIN_ALONE = 0.5, 2.5
+LEAST_MARGIN, LEAST_MARGIN_ALONE = 0.5, 2.0
 """For a link between domains that have people in common, and between those that may have none."""
 MOST_MARGIN = 2.0
+
+
+Gap = tuple[int, int] | None
+"""Two cameras of one modality, or None for the two modalities."""
 
 
 class Labeling(NamedTuple):
@@ -28,6 +31,8 @@ class Labeling(NamedTuple):
     """(N,): one numbering for all the images, with -1 for an outlier."""
     evidence: float
     """The sum of what the margins across the widest gap have above chance."""
+    shared: frozenset[Gap]
+    """The gaps across which there are more clear matches than chance gives."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +54,22 @@ def centre_cameras(features: Tensor, site: Site) -> Tensor:
     return F.normalize(features - group_means(features, cameras, cluster_count(cameras))[cameras], dim=1)
 
 
-def label(features: Tensor, frames: Tensor, site: Site, labeler: Labeler) -> Labeling:
-    """Label unit rows. `frames` numbers the groups of near-identical ones, each of which the labeler sees once."""
-    partition, evidence = Partition(_cluster(features, frames, site, labeler), site.constraints), []
-    for members in (~site.infrared, site.infrared):
-        for one, other in combinations(site.cameras[members].unique().tolist(), 2):
-            evidence.append(_link(partition, features, site, site.cameras == one, site.cameras == other))
-    if site.infrared.any():
-        evidence = [_link(partition, features, site, ~site.infrared, site.infrared)]
-    return Labeling(partition.labels(), sum(evidence))
+def label(
+    features: Tensor, frames: Tensor, site: Site, labeler: Labeler, shared: frozenset[Gap] = frozenset()
+) -> Labeling:
+    """Label unit rows. `frames` numbers the groups of near-identical ones, each of which the labeler sees once.
+
+    `shared` holds the gaps that an earlier round has shown to have people on both sides.
+    """
+    partition, evidence = Partition(_cluster(features, frames, site, labeler), site.constraints), {}
+    gaps: list[Gap] = [
+        gap for each in (~site.infrared, site.infrared) for gap in combinations(site.cameras[each].unique().tolist(), 2)
+    ]
+    for gap in [*gaps, None]:
+        sides = [site.cameras == each for each in gap] if gap else [~site.infrared, site.infrared]
+        evidence[gap], clear = _link(partition, features, sides, gap in shared)
+        shared |= {gap} if clear else set()
+    return Labeling(partition.labels(), evidence[None] if site.infrared.any() else sum(evidence.values()), shared)
 
 
 def silhouette(features: Tensor, labels: Tensor, site: Site) -> float:
@@ -86,25 +98,25 @@ def _cluster(features: Tensor, frames: Tensor, site: Site, labeler: Labeler) -> 
     return clusters
 
 
-def _link(partition: Partition, features: Tensor, site: Site, *sides: Tensor) -> float:
-    """Join the classes that match between two sets of images, and return the evidence for that."""
+def _link(partition: Partition, features: Tensor, sides: list[Tensor], shared: bool) -> tuple[float, bool]:
+    """Join the classes that match between two sets of images, and return the evidence and whether it is clear."""
     labels, centres, firsts = partition.labels(), [], []
     for side in sides:
         rows = (side & (labels >= 0)).nonzero()[:, 0]
         if len(rows) == 0:
-            return 0.0
+            return 0.0, False
         classes = labels[rows].unique(return_inverse=True)[1]
         centres.append(centroids(features[rows], classes.to(features.device)))
         firsts.append(_firsts(classes, rows))
     links = Links(*(each.cpu() for each in mutual_links(*centres)))
-    shared = (links.margins > 1).sum() >= max(2, SHARED_FROM * len(links.margins))
+    shared = shared or beyond_chance(int((links.margins > CLEAR_MARGIN).sum()), min(map(len, centres)))
     one, other = firsts[0][links.first], firsts[1][links.second]
     # A class that has images on both sides has found its match already.
     free = ~torch.isin(labels[one], labels[sides[1]]) & ~torch.isin(labels[other], labels[sides[0]])
     accepted = free & (links.margins > (LEAST_MARGIN if shared else LEAST_MARGIN_ALONE))
     for pair in zip(one[accepted].tolist(), other[accepted].tolist(), strict=True):
         partition.join(*pair)
-    return float((links.margins - 1).clamp(0, MOST_MARGIN).sum())
+    return float((links.margins - 1).clamp(0, MOST_MARGIN).sum()), shared
 
 
 def _firsts(groups: Tensor, rows: Tensor) -> Tensor:

@@ -23,11 +23,13 @@ from reidkit.optim import AdamW, CosineSchedule, Optimizer
 from reidkit.options import Size
 from reidkit.samplers import CrossCameraSampler, Sampler, draw_images
 from reidkit.training import Batch, Draw, Labelled, Method, Output, Plan, Procedure, Stage, Terms
+from reidkit.training.estimate import duration
 from reidkit.utils.distributed import alone
 from reidkit_swift import closed_form
+from reidkit_swift.alignment import COPIES
 from reidkit_swift.augmentation import RandomSensor
 from reidkit_swift.closed_form import Choices, Search
-from reidkit_swift.reading import make_colour_blind, read_site
+from reidkit_swift.reading import make_colour_blind, read_site, seconds_per_image
 from reidkit_swift.site import Site, group_means
 from reidkit_swift.validation import held_out_separation, hold_out
 
@@ -77,22 +79,25 @@ class SWIFT(Method):
 
     def __init__(self, options: Options, stage: Stage, handover: Handover) -> None:
         super().__init__(stage.encoder(), options.loss_terms())
-        self.options, self.labeler, self.tunes = options, handover.relabeler(), stage.epochs > 0
+        self.options, self.labeler, self.epochs = options, handover.relabeler(), stage.epochs
         self.images = {modality: stage.images(modality) for modality in handover.modalities}
         count = sum(map(len, self.images.values()))
         self.constraints = handover.constraints or Constraints.none(count)
-        self.classes = nn.Buffer(torch.full((count,), -1))
-        """The pseudo-label of every image, in one numbering for both modalities."""
+        self.classes = nn.Buffer(torch.full((2, count), -1))
+        """Every image's pseudo-label, in one numbering for both modalities, before and after fine-tuning."""
+        self.choices = nn.Buffer(torch.zeros(2, len(Choices._fields)))
+        self.kept = nn.Buffer(torch.tensor(0))
+        """Which of the two stands."""
         self.taught = nn.Buffer(torch.full((count,), -1))
-        """The same without the classes that are held out of fine-tuning."""
-        self.choices = nn.Buffer(torch.zeros(len(Choices._fields)))
+        """The first pseudo-labels, without the classes that are held out of fine-tuning."""
         self.separation = nn.Buffer(torch.zeros(2))
         """Of the held-out classes, before and after fine-tuning."""
         self.memories = nn.ModuleDict(
             {each: ClusterMemory(count // 2 + 1, self.encoder.width, **asdict(options.memory)) for each in self.images}
         )
         self.untuned = copy.deepcopy(self.encoder).requires_grad_(False)
-        self.default_steps = _steps(count, next(iter(self.images.values())).device)
+        self.default_steps = stage.steps or _steps(count, self.images["visible"].device)
+        self._site: Site | None = None
 
     @property
     def head(self) -> DiscriminantHead:
@@ -102,16 +107,14 @@ class SWIFT(Method):
     def start(self) -> None:
         if "infrared" in self.images:
             make_colour_blind(self.encoder.backbone)
-        site, labels, choices = self._fit()
-        require_clusters(labels, "training")
-        self._keep(labels, choices)
+        self._announce()
+        self._site = self._fit(0)
+        require_clusters(self.classes[0], "training")
         self.untuned.load_state_dict(self.encoder.state_dict())
-        self.taught.copy_(labels.masked_fill(hold_out(site, labels), -1))
-        self._fill_memories(site)
-        if self.tunes:
-            self.separation[0] = held_out_separation(self.head, site, labels, self.taught.cpu() < 0)
 
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
+        if epoch == 0:
+            self._prepare_tuning()
         view, plan = self.options.view if "infrared" in self.images else self.options.colour_view, {}
         for modality, labels in self._by_modality(self.taught.cpu()).items():
             if (labels >= 0).any():
@@ -137,53 +140,65 @@ class SWIFT(Method):
 
     @torch.no_grad()
     def finish(self) -> None:
-        if not self.tunes:
+        self._site = None
+        if self.epochs == 0:
             return
-        site, labels, choices = self._fit()
-        self.separation[1] = held_out_separation(self.head, site, self.classes.cpu(), self.taught.cpu() < 0)
+        site = self._fit(1)
+        self.separation[1] = held_out_separation(self.head, site, self.classes[0].cpu(), self.taught.cpu() < 0)
         before, after = self.separation.tolist()
-        if kept := after > before and cluster_count(labels) >= 2:
-            self._keep(labels, choices)
-            self.untuned.load_state_dict(self.encoder.state_dict())
-        else:
+        self.kept.fill_(after > before and cluster_count(self.classes[1]) >= 2)
+        if not self.kept:
             self.encoder.load_state_dict(self.untuned.state_dict())
-        outcome = "kept" if kept else "undone"
+        outcome = "kept" if self.kept else "undone"
         logger.info("Fine-tuning took the held-out classes' d' from %.2f to %.2f, and is %s.", before, after, outcome)
 
     def labels(self) -> Mapping[Modality, Tensor]:
-        return {modality: _compact(labels) for modality, labels in self._by_modality(self.classes).items()}
+        return {modality: _compact(labels) for modality, labels in self._by_modality(self.classes[self.kept]).items()}
 
     def links(self) -> Tensor | None:
         if "infrared" not in self.images:
             return None
-        visible, infrared = self._by_modality(self.classes).values()
-        return visible.new_full((len(self.classes) + 1,), -1).index_put_((visible,), _compact(visible))[infrared]
+        visible, infrared = self._by_modality(self.classes[self.kept]).values()
+        return visible.new_full((len(self.taught) + 1,), -1).index_put_((visible,), _compact(visible))[infrared]
 
     def notes(self) -> Mapping[str, float]:
-        notes = dict(zip(Choices._fields, self.choices.tolist(), strict=True))
-        for layer, pool in zip(self.encoder.chosen, self.head.layers, strict=True):
-            notes[f"layer_{layer}_weight"] = float(cast(Tensor, pool.weight))
+        notes = dict(zip(Choices._fields, self.choices[self.kept].tolist(), strict=True))
+        for layer, pool in zip(self.encoder.chosen, self.head.poolings, strict=True):
+            notes[f"layer_{layer}_weight"] = float(pool.weight)
         before, after = self.separation.tolist()
-        return notes | ({"held_out_before": before, "held_out_after": after} if self.tunes else {})
+        return notes | (
+            {"held_out_before": before, "held_out_after": after, "fine_tuned": int(self.kept)} if self.epochs else {}
+        )
 
-    def _fit(self) -> tuple[Site, Tensor, Choices]:
+    def _announce(self) -> None:
+        """A step costs about three passes over its batch, and a fit about half a pass over the images."""
+        count, steps = len(self.taught), self.epochs * (self.default_steps or 0)
+        batch = getattr(self.options.sampler, "batch_size", 16) * len(self.images)
+        passes = (1.5 * count + min(count, COPIES)) * (2 if steps else 1) + 3 * steps * batch
+        seconds = passes * seconds_per_image(self.encoder, self.images["visible"])
+        logger.info("SWIFT takes about %s, with %d steps of fine-tuning.", duration(seconds), steps)
+
+    def _fit(self, turn: int) -> Site:
         site, copies = read_site(self.encoder, list(self.images.values()), self.constraints)
         with alone():
-            return site, *closed_form.fit(self.head, site, copies, self.labeler, self.options.search)
+            self.classes[turn], choices = closed_form.fit(self.head, site, copies, self.labeler, self.options.search)
+        self.choices[turn] = torch.tensor(choices)
+        return site
 
-    def _keep(self, labels: Tensor, choices: Choices) -> None:
-        self.classes.copy_(labels)
-        self.choices.copy_(torch.tensor(choices))
-
-    def _fill_memories(self, site: Site) -> None:
-        rows, head = torch.arange(len(site.cells)), self.head
-        for modality, own in self._by_modality(rows).items():
-            memory, own = cast(ClusterMemory, self.memories[modality]), own[self.taught.cpu()[own] >= 0]
-            if self.tunes and len(own):
-                blocks = (head.describe(head.align(*each)) for each in site.blocks(own, memory.bank.device))
+    @torch.no_grad()
+    def _prepare_tuning(self) -> None:
+        # A finished run of no epochs may be resumed with some.
+        site = self._site or read_site(self.encoder, list(self.images.values()), self.constraints)[0]
+        self._site, head, labels = None, self.head, self.classes[0].cpu()
+        self.taught.copy_(taught := labels.masked_fill(hold_out(site, labels), -1))
+        self.separation[0] = held_out_separation(head, site, labels, taught < 0)
+        for modality, rows in self._by_modality(torch.arange(len(labels))).items():
+            memory, rows = cast(ClusterMemory, self.memories[modality]), rows[taught[rows] >= 0]
+            if len(rows):
+                blocks = (head.describe(head.align(*each)) for each in site.blocks(rows, memory.bank.device))
                 features = torch.cat([F.normalize(each @ head.projection, dim=1) for each in blocks])
-                memory.reset(F.normalize(group_means(features, self.taught[own], len(memory.bank)), dim=1))
-                memory.active.zero_()[self.taught[own]] = True
+                memory.reset(F.normalize(group_means(features, taught[rows], len(memory.bank)), dim=1))
+                memory.active.zero_()[self.taught[rows]] = True
 
     def _by_modality(self, values: Tensor) -> dict[Modality, Tensor]:
         return dict(zip(self.images, values.split([len(each) for each in self.images.values()]), strict=True))

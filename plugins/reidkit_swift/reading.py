@@ -1,6 +1,7 @@
 """Running the backbone once over the training images, to keep its cells."""
 
 import copy
+import time
 from collections.abc import Sequence
 
 import torch
@@ -24,6 +25,15 @@ def make_colour_blind(backbone: Backbone) -> None:
     """Let the first convolution see only brightness. An infrared image has no colour to be matched by."""
     for layer in [each for each in backbone.modules() if isinstance(each, nn.Conv2d) and each.in_channels == 3]:
         layer.weight.copy_(layer.weight.sum(dim=1, keepdim=True) * layer.weight.new_tensor(LUMA)[:, None, None])
+
+
+def seconds_per_image(encoder: Encoder, images: ImageSet) -> float:
+    """Time the encoder on a few images, after a pass that warms it up."""
+    few = ImageSet(images.pixels[:32], images.cameras[:32], images.modality, images.device)
+    embed(encoder, few).cpu()
+    began = time.perf_counter()
+    embed(encoder, few).cpu()
+    return (time.perf_counter() - began) / len(few)
 
 
 def read_site(encoder: Encoder, sets: Sequence[ImageSet], constraints: Constraints) -> tuple[Site, MovedCopies]:

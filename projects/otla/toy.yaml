@@ -1,4 +1,4 @@
-# Unsupervised OTLA on drawn pedestrians, cut down to a few minutes on a CPU. `make demo` runs it.
+# Unsupervised OTLA on drawn pedestrians, cut down to a few minutes on a CPU.
 _BASE_: [../../configs/datasets/toy.yaml, ../../configs/models/resnet18.yaml]
 labeler:
   name: spcl

@@ -8,6 +8,7 @@ from torch import Tensor
 from reidkit.utils.arrays import Array, dot_products, query_and_gallery, row_blocks
 
 HUB_NEIGHBOURS, RIVALS = 5, 8
+CLEAR_MARGIN = 1.5
 
 
 class Links(NamedTuple):
@@ -34,6 +35,14 @@ def mutual_links(first: Array, second: Array) -> Links:
     (forward, there), (backward, back) = _best(*sides, RIVALS, hubs[1]), _best(*sides[::-1], RIVALS, hubs[0])
     rows = (back[there] == torch.arange(len(there), device=there.device)).nonzero()[:, 0]
     return Links(rows, there[rows], (_margins(forward)[rows] + _margins(backward)[there[rows]]) / 2)
+
+
+def beyond_chance(clear: float, rows: float) -> bool:
+    """Return whether so many links above `CLEAR_MARGIN` show that two sets, the smaller of `rows`, share people.
+
+    Unrelated sets give such a link to at most about a fifth of their rows, and small sets vary more.
+    """
+    return clear >= 0.19 * rows + 0.5 * max(rows, 1) ** 0.5
 
 
 def _best(rows: Tensor, columns: Tensor, k: int, penalty: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from reidkit.clustering.linking import beyond_chance
 from reidkit.data import MODALITIES
 
 MONOCHROME, COLOURED = 1.0, 2.0
@@ -48,11 +49,6 @@ def image_findings(figures: Figures) -> Iterator[Finding]:
             )
 
 
-def needed_support(clusters: float) -> float:
-    """The share of confirmed clusters that sets with nobody in both modalities stay below. Small sets vary more."""
-    return float(0.19 + 0.5 / max(clusters, 1) ** 0.5)
-
-
 def _collapse_findings(figures: Figures) -> Iterator[Finding]:
     if figures["spread"] < LEAST_SPREAD:
         yield Finding(
@@ -75,7 +71,7 @@ def _collapse_findings(figures: Figures) -> Iterator[Finding]:
 
 def _witness_findings(figures: Figures) -> Iterator[Finding]:
     confirmed, clusters = figures["confirmed"], figures["clusters"]
-    if confirmed < clusters * needed_support(clusters):
+    if not beyond_chance(confirmed, clusters):
         yield Finding(
             "doubtful",
             f"A clear match in the other modality was found for {confirmed} of {clusters} clusters, which chance can "

@@ -26,7 +26,8 @@ class DiscriminantHead(Head):
         self.widths, self.width = list(widths), width
         self.locator, self.offsets = nn.Buffer(torch.zeros(CELLS * widths[-1], 3)), nn.Buffer(torch.zeros(2, 3))
         self.means = nn.Buffer(torch.zeros(2, CELLS, sum(widths)))
-        self.layers = nn.ModuleList(LayerPooling(each) for each in widths)
+        self.poolings = [LayerPooling(each) for each in widths]
+        self.layers = nn.ModuleList(self.poolings)
         described = sum(MASKS * min(each, CHANNELS) for each in widths)
         self.projection = nn.Buffer(torch.randn(described, width) / width**0.5)
 
@@ -51,7 +52,7 @@ class DiscriminantHead(Head):
 
     def describe(self, aligned: Tensor) -> Tensor:
         """Pool aligned cells into one unit row for each image."""
-        pooled = [pool(layer) for pool, layer in zip(self.layers, aligned.split(self.widths, dim=2), strict=True)]
+        pooled = [pool(layer) for pool, layer in zip(self.poolings, aligned.split(self.widths, dim=2), strict=True)]
         return F.normalize(torch.cat(pooled, dim=1), dim=1)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reidkit.assigners import TrueAssigner
 from reidkit.clustering import mutual_links
+from reidkit.clustering.linking import CLEAR_MARGIN
 from reidkit.config import Experiment
 from reidkit.data import MODALITIES, Dataset, ImageSet, Modality
 from reidkit.data.formats import read_image
@@ -28,7 +29,6 @@ GLANCE = 24
 """The images of a modality that are looked at for their colour, shape and spread."""
 WITNESSED, FEWEST, MOST = 400, 3, 8
 """The witness sees about this many images of each side, within these bounds for one cluster."""
-CLEAR_MARGIN = 1.5
 PAIRS, PAIR_IMAGES = 24, 4
 NEAREST = 3
 """A person is often a cluster for each camera, so a link to any of this many nearest clusters is no contradiction."""
