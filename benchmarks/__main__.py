@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from benchmarks import clustering, commands, scoring, searching, training
+from benchmarks import clustering, commands, cropping, scoring, searching, training
 from benchmarks.harness import Bench, Case, Measure, apart, measure
 
-CASES = [*training.CASES, *clustering.CASES, *scoring.CASES, *commands.CASES, *searching.CASES]
+CASES = [*training.CASES, *clustering.CASES, *scoring.CASES, *commands.CASES, *cropping.CASES, *searching.CASES]
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import reidkit
-from reidkit.cli import commands, searching
+from reidkit.cli import commands, cropping, searching
 from reidkit.registry import KINDS
 
 Parser = argparse.ArgumentParser
@@ -33,6 +33,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_data(group: Any) -> None:
+    cropping.add_crop(group)
     data = group.add_parser("data", help="check a data set, or draw the toy set")
     inner = data.add_subparsers(metavar="COMMAND", required=True)
     check = _command(inner, "check", commands.check, "count the images, and find unreadable and duplicate ones")

@@ -1,7 +1,9 @@
 """A user's own images."""
 
 import logging
+import posixpath
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -9,13 +11,16 @@ from typing import ClassVar
 from reidkit.data.checking import readable
 from reidkit.data.layout import IMAGE_SUFFIXES, find_root, is_hidden
 from reidkit.data.manifest import HELD_OUT, Row, dataset_of, read_manifest
-from reidkit.data.records import MODALITY_WORDS, Dataset, Modality
+from reidkit.data.records import MODALITIES, MODALITY_WORDS, Dataset, Modality
+from reidkit.data.spectrum import MIXED_PALETTES, looks_of
 from reidkit.data.walking import images_under, walk
 from reidkit.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.csv"
+SAMPLED = 256
+"""About this many images of each modality are looked at for false colour."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Folder:
         if self.skip_unreadable:
             kept = set(readable([root / row.path for row in rows]))
             rows = [row for row in rows if root / row.path in kept]
+        _check_palettes(root, rows)
         return replace(dataset_of(rows, root), track_problem=track_problem)
 
     def _locate(self) -> tuple[Path, Path | None]:
@@ -52,7 +58,7 @@ class Folder:
         if self.root.is_file():
             raise UsageError(f"data.root must be a folder. If {self.root} is a manifest, name it in data.manifest.")
         root = find_root(self.root, "the images", f"visible/ and infrared/, or {MANIFEST}", _is_root)
-        if len(manifests := _manifests(root)) > 1:
+        if len(manifests := manifests_in(root)) > 1:
             raise UsageError(f"{root} has both {manifests[0].name} and {manifests[1].name}. Name one in data.manifest.")
         return root, next(iter(manifests), None)
 
@@ -61,10 +67,10 @@ def _is_root(folder: Path) -> bool:
     # One folder called thermal_2024/ is more likely to hold the set than to be a part of it.
     folders = _modality_folders(folder)
     plain = any(each.name.lower() in MODALITY_WORDS for each in folders)
-    return bool(_manifests(folder)) or plain or len(set(folders.values())) > 1
+    return bool(manifests_in(folder)) or plain or len(set(folders.values())) > 1
 
 
-def _manifests(root: Path) -> list[Path]:
+def manifests_in(root: Path) -> list[Path]:
     # Windows hides suffixes, so a file that is saved as manifest.csv can get a second one.
     return sorted(path for path in root.glob("*.*") if re.fullmatch(r"manifest(\.csv)+(\.txt)?", path.name.lower()))
 
@@ -120,6 +126,25 @@ def _account_for(root: Path) -> None:
             raise UsageError(f"{path} would be ignored. Save it as {MANIFEST}, name it in data.manifest, or move it.")
         elif _holds_images(path) if path.is_dir() else path.name.lower().endswith(IMAGE_SUFFIXES):
             logger.warning("%s is not used, since it is not in a folder that is named for one modality.", path)
+
+
+def _check_palettes(root: Path, rows: list[Row]) -> None:
+    """False colour among the visible images, or beside grey thermal, would cost accuracy and raise no error."""
+    for modality in MODALITIES:
+        own, cameras = [row for row in rows if row.modality == modality], defaultdict(list)
+        for row in own:
+            cameras[row.camera or "/".join(posixpath.dirname(row.path).split("/")[:2])].append(root / row.path)
+        groups = list(cameras.values())[:: 1 + len(cameras) // SAMPLED]
+        samples = [paths[:: 1 + len(paths) * len(groups) // SAMPLED] for paths in groups]
+        looks = dict(zip(paths := [path for sample in samples for path in sample], looks_of(paths), strict=True))
+        # One crop of bright clothes can look like false colour.
+        false = [[path for path in sample if looks[path] == "false colour"] for sample in samples]
+        found = [
+            path for some, sample in zip(false, samples, strict=True) if 5 * len(some) > len(sample) for path in some
+        ]
+        if len(found) > 2 and (modality == "visible" or "monochrome" in looks.values()):
+            what = f"Some of the {modality} images, such as {found[0]}, look like false-colour thermal."
+            logger.warning("%s %s", what, MIXED_PALETTES)
 
 
 def _unlisted(root: Path, rows: list[Row]) -> tuple[int, str] | None:

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from PIL import Image
 
+from reidkit.data.formats import read_image
 from reidkit.data.records import Modality
 from reidkit.errors import UsageError
 
@@ -19,6 +21,7 @@ DOUBTS = {
     "white-hot grey if you can. If all your thermal images have this palette, give the modality as infrared",
     "unclear": "is neither clearly in colour nor clearly monochrome. Give its modality as visible or infrared",
 }
+MIXED_PALETTES = "A model cannot match that with grey thermal or take it for visible light. Keep to one palette."
 SAMPLES = 32
 """The pixels that are looked at along each side."""
 PALETTES = ("jet", "turbo", "rainbow", "gist_rainbow", "nipy_spectral", "hsv", "coolwarm", "gnuplot", "gnuplot2")
@@ -28,7 +31,9 @@ TO_LUMA_AND_CHROMA = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.
 
 def look_of(image: Image.Image) -> Look:
     """Judge an RGB image. One sensor value under any palette or tint gives colours that lie on a curve."""
-    pixels = np.asarray(image.resize((SAMPLES, SAMPLES), Image.Resampling.NEAREST), np.float32).reshape(-1, 3)
+    pixels = np.asarray(image.resize((SAMPLES, SAMPLES), Image.Resampling.NEAREST).convert("RGB"), np.float32).reshape(
+        -1, 3
+    )
     # Black and white, as in padding and glare, are the same under every light.
     pixels = pixels[(pixels.max(axis=1) > 8) & (pixels.min(axis=1) < 247)]
     if len(pixels) < SAMPLES:
@@ -48,6 +53,18 @@ def look_of(image: Image.Image) -> Look:
         if _palette_distance(pixels) < 0.2 * usual:
             return "false colour"
     return "unclear" if scatter < 0.6 else "colour"
+
+
+def looks_of(paths: Sequence[Path]) -> list[Look | None]:
+    """Judge image files. One that cannot be read has no look, and is reported where it is used."""
+
+    def judged(path: Path) -> Look | None:
+        try:
+            return look_of(read_image(path))
+        except UsageError:
+            return None
+
+    return list(map(judged, paths))
 
 
 def modality_of(look: Look, what: str) -> Modality:
