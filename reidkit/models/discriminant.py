@@ -46,7 +46,8 @@ class DiscriminantHead(Head):
     def align(self, cells: Tensor, infrared: Tensor) -> Tensor:
         """Resample the cells over the person's box, make each layer's unit, and subtract the modality's mean."""
         across, down, zoom = (self.landmarks(cells) @ self.locator - self.offsets[infrared.long()]).unbind(dim=1)
-        moved = _outer(_resampling(ROWS, down, zoom), _resampling(COLUMNS, across, zoom)) @ cells.float()
+        scale = zoom.clamp(-1, 1).exp()
+        moved = _outer(_resampling(ROWS, down, scale), _resampling(COLUMNS, across, scale)) @ cells.float()
         units = torch.cat([F.normalize(layer, dim=2) for layer in moved.split(self.widths, dim=2)], dim=2)
         return units - self.means[infrared.long()]
 
@@ -81,10 +82,10 @@ def cell_masks(
     return _outer(averaging(rows, height), averaging(columns, width))
 
 
-def _resampling(count: int, shift: Tensor, zoom: Tensor) -> Tensor:
-    """Linear interpolation along one side, as (N, count, count). A shift is in half sides, and a zoom is a log."""
+def _resampling(count: int, shift: Tensor, scale: Tensor) -> Tensor:
+    """Linear interpolation along one side, as (N, count, count). A shift is in half sides."""
     places, middle = torch.arange(count, device=shift.device), (count - 1) / 2
-    sources = middle + (places - middle) * zoom.clamp(-1, 1).exp()[:, None] + shift[:, None] * (count / 2)
+    sources = middle + (places - middle) * scale[:, None] + shift[:, None] * (count / 2)
     return (1 - (sources.clamp(0, count - 1)[:, :, None] - places).abs()).clamp(min=0)
 
 
