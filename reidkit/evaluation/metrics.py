@@ -1,4 +1,4 @@
-"""CMC, mAP and mINP."""
+"""CMC, mAP, mINP and open-set scores."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reidkit.data import Record
 from reidkit.errors import UsageError, suggest
+from reidkit.evaluation.open_set import FALSE_ALARMS, found_at
 from reidkit.utils.arrays import (
     Array,
     Integers,
@@ -39,6 +40,11 @@ class Scores:
     """`cmc[k - 1]` is the share of scored queries found within rank k."""
     mAP: float
     mINP: float
+    open_set: dict[float, float]
+    """For 1% and 10% of false alarms, the share of scored queries whose right person comes first and is accepted.
+
+    Every query also serves as a stranger, in a search of the gallery without its own person.
+    """
     queries: int
     """How many queries were scored."""
     skipped: int
@@ -99,8 +105,8 @@ def evaluate(
     gallery: Array | None = None,
     *,
     distance: Array | None = None,
-    query_ids: Integers,
-    gallery_ids: Integers,
+    query_ids: Integers | Sequence[str],
+    gallery_ids: Integers | Sequence[str],
     query_cameras: Integers | None = None,
     gallery_cameras: Integers | None = None,
     protocol: str,
@@ -108,7 +114,7 @@ def evaluate(
 ) -> Scores:
     """Score one gallery by the cosine of features, or by a given `distance`. Ties keep gallery order.
 
-    Cameras are the data set's own numbers, from 1. Only `regdb` can do without them.
+    Identities are integers or text. Cameras are the data set's own numbers, from 1. Only `regdb` can do without them.
     """
     if rules_of(protocol).excluded and (query_cameras is None or gallery_cameras is None):
         raise UsageError(f"The {protocol} protocol needs query_cameras and gallery_cameras.")
@@ -119,8 +125,9 @@ def evaluate(
     else:
         raise UsageError("Give either query and gallery features, or distance.")
     width = rows.shape[1] if columns is None else len(columns)
-    queries = _tags("query", query_ids, query_cameras, len(rows), rows.device)
-    entries = _tags("gallery", gallery_ids, gallery_cameras, width, rows.device)
+    asked, offered = _numbered(query_ids, gallery_ids)
+    queries = _tags("query", asked, query_cameras, len(rows), rows.device)
+    entries = _tags("gallery", offered, gallery_cameras, width, rows.device)
     return score_galleries(rows, columns, queries, entries, [slice(None)], protocol, max_rank)[0]
 
 
@@ -163,13 +170,15 @@ def _check_sysu_cameras(query: set[int], gallery: set[int]) -> None:
 
 
 def _summarise(pieces: Sequence[tuple[Tensor, ...]], count: int, protocol: str, max_rank: int) -> Scores:
-    people, ranks, precisions, penalties = (torch.cat(piece).cpu().numpy() for piece in zip(*pieces, strict=True))
+    columns = (torch.cat(piece).cpu().numpy() for piece in zip(*pieces, strict=True))
+    people, ranks, precisions, penalties, best, strangers = columns
     if len(ranks) == 0:
         excluded = PROTOCOLS[protocol].description
         raise UsageError(f"No query has a match in the gallery. The {protocol} protocol excludes {excluded}.")
     cmc = np.bincount(ranks - 1, minlength=max_rank)[:max_rank].cumsum() / len(ranks)
-    outcomes = Outcomes(people, ranks, precisions)
-    return Scores(cmc, float(precisions.mean()), float(penalties.mean()), len(ranks), count - len(ranks), outcomes)
+    open_set = {rate: found_at(rate, ranks == 1, best, strangers) for rate in FALSE_ALARMS}
+    means, outcomes = (float(precisions.mean()), float(penalties.mean())), Outcomes(people, ranks, precisions)
+    return Scores(cmc, *means, open_set, len(ranks), count - len(ranks), outcomes)
 
 
 def _negative_cosines(queries: Tensor, gallery: Tensor) -> Tensor:
@@ -179,6 +188,18 @@ def _negative_cosines(queries: Tensor, gallery: Tensor) -> Tensor:
     return torch.cat(pieces, dim=1).neg_()
 
 
+def _numbered(*sides: Any) -> tuple[Any, ...]:
+    """Text as numbers that both sides share. The junk identity stays -1."""
+    given = [each if isinstance(each, Tensor | str) or not np.iterable(each) else list(each) for each in sides]
+    names = [name for each in given if isinstance(each, list) for name in each]
+    if not any(isinstance(name, str) for name in names):
+        return sides
+    if not all(isinstance(each, list) for each in given) or not all(isinstance(name, str) and name for name in names):
+        raise UsageError("query_ids and gallery_ids must be all integers or all text, with none missing.")
+    numbers = {name: number for number, name in enumerate(sorted(set(names)))} | {"-1": -1}
+    return tuple([numbers[name] for name in each] for each in given)
+
+
 def _tags(role: str, ids: Integers, cameras: Integers | None, count: int, device: torch.device) -> Tags:
     people = integers(ids, f"{role}_ids", count).to(device)
     places = torch.zeros_like(people) if cameras is None else integers(cameras, f"{role}_cameras", count)
@@ -186,7 +207,7 @@ def _tags(role: str, ids: Integers, cameras: Integers | None, count: int, device
 
 
 def _score(distances: Tensor, queries: Tags, gallery: Tags, rules: Rules) -> tuple[Tensor, ...]:
-    """The identity, rank, AP and INP of each query that has a match."""
+    """The identity, rank, AP, INP and least distance of each query with a match, and every query's to other people."""
     correct = queries.ids == gallery.ids
     if rules.excluded:
         excluded = rules.excluded(queries, gallery)
@@ -207,4 +228,5 @@ def _score(distances: Tensor, queries: Tags, gallery: Tags, rules: Rules) -> tup
         seen = correct.new_zeros(len(scored), len(people))
         seen[rows, person[order.take(early)]] = True
         ahead = seen.sum(dim=1)
-    return queries.ids[scored, 0], ahead + 1, average, precision[ends - 1]
+    best, strangers = distances[scored, order[scored, 0]], distances.masked_fill(correct, torch.inf).amin(dim=1)
+    return queries.ids[scored, 0], ahead + 1, average, precision[ends - 1], best, strangers

@@ -13,10 +13,13 @@ from reidkit.data import Dataset, Record
 from reidkit.errors import UsageError
 from reidkit.evaluation.intervals import identity_interval
 from reidkit.evaluation.metrics import PROTOCOLS, Scores, Tags, score_galleries
+from reidkit.evaluation.open_set import FALSE_ALARMS
 from reidkit.evaluation.reranking import rerank
 from reidkit.utils.arrays import as_tensor, query_and_gallery
 
 RANKS = (1, 5, 10, 20)
+
+FeaturesOf = Callable[[Sequence[Record]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Search:
         if not (self.queries and all(self.galleries)):
             raise UsageError(f"The test split has no images for the search '{self.mode}'. Check evaluation.name.")
 
-    def score(self, features_of: Callable[[Sequence[Record]], Tensor], reranked: bool = False) -> dict[str, Any]:
+    def score(self, features_of: FeaturesOf, reranked: bool = False) -> dict[str, Any]:
         """The entry of results.json: each metric is computed per trial, then averaged."""
         query = features_of(self.queries)
         if reranked:
@@ -53,6 +56,7 @@ class Search:
             "mAP": float(np.mean([trial.mAP for trial in trials])),
             "mINP": float(np.mean([trial.mINP for trial in trials])),
             "intervals": intervals,
+            "open_set": {str(rate): float(np.mean([each.open_set[rate] for each in trials])) for rate in FALSE_ALARMS},
             "protocol": self.protocol,
             **self.details,
             "excluded": rules.description,
@@ -64,7 +68,7 @@ class Search:
             "cmc": cmc.tolist(),
         }
 
-    def _score_together(self, query: Tensor, features_of: Callable[[Sequence[Record]], Tensor]) -> list[Scores]:
+    def _score_together(self, query: Tensor, features_of: FeaturesOf) -> list[Scores]:
         """An image that several trials draw is compared with the queries once."""
         pool = list(dict.fromkeys(chain(*self.galleries)))
         (rows, columns), places = query_and_gallery(query, features_of(pool)), dict(zip(pool, count()))

@@ -44,8 +44,24 @@ def results_table(results: Mapping[str, Any]) -> str:
     ]
     origin = f", from the {results['checkpoint']}" if "checkpoint" in results else ""
     caption = f"Percent{origin}. Data {results['data']['name']}, {', '.join(facts)}."
-    intervals = [f"\n{sentence}" for sentence in interval_sentences(results)]
-    return f"{table}\n\n{caption}{''.join(skipped + intervals)}"
+    sentences = [f"\n{sentence}" for sentence in score_sentences(results)]
+    return f"{table}\n\n{caption}{''.join(skipped + sentences)}"
+
+
+def score_sentences(results: Mapping[str, Any]) -> list[str]:
+    """What the table of scores leaves out."""
+    return interval_sentences(results) + _open_set_sentences(results)
+
+
+def _open_set_sentences(results: Mapping[str, Any]) -> list[str]:
+    """One for each mode. Older results have no open-set scores."""
+    return [
+        f"Under {entry['mode']}, the right person is found in "
+        + " and ".join(f"{share:.1%} of searches at {float(rate):.0%} false alarms" for rate, share in found.items())
+        + "."
+        for entry in results["results"]
+        if (found := entry.get("open_set"))
+    ]
 
 
 def interval_sentences(results: Mapping[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from reidkit.data import MODALITIES, Dataset, Modality, Record
 from reidkit.evaluation import Search
 from reidkit.evaluation.metrics import PROTOCOLS, Tags
+from reidkit.evaluation.search import FeaturesOf
 from reidkit.inference import Model
 from reidkit.labels import centroids
 from reidkit.samplers import members_by_label
@@ -34,10 +35,10 @@ class Pair(NamedTuple):
     infrared: list[Record]
 
 
-def retrievals(model: Model, dataset: Dataset, search: Search) -> list[Retrieval]:
+def retrievals(search: Search, features_of: FeaturesOf) -> list[Retrieval]:
     """A random sample of the queries against the first gallery, under the protocol's exclusions. The best is first."""
     queries, gallery = random.Random(0).sample(search.queries, min(QUERIES, len(search.queries))), search.galleries[0]
-    cosines = _embed(model, dataset, queries) @ _embed(model, dataset, gallery).T
+    cosines = (features_of(queries) @ features_of(gallery).T).cpu()
     asked, offered = Tags.of(queries), Tags.of(gallery)
     if excluded := PROTOCOLS[search.protocol].excluded:
         cosines.masked_fill_(excluded(asked.at((slice(None), None)), offered), -torch.inf)
@@ -62,7 +63,8 @@ def mutual_matches(model: Model, dataset: Dataset, labels: Mapping[Modality, Ten
         if not clusters:
             return [], 0
         owners = torch.tensor([number for number, group in enumerate(groups[-1]) for _ in group])
-        centres.append(centroids(_embed(model, dataset, [each for group in groups[-1] for each in group]), owners))
+        members = [each for group in groups[-1] for each in group]
+        centres.append(centroids(embed_records(model, dataset, members), owners))
     nearest = [
         [other for block in row_blocks(len(own), len(others)) for other in (own[block] @ others.T).argmax(1).tolist()]
         for own, others in (centres, centres[::-1])
@@ -75,7 +77,7 @@ def mutual_matches(model: Model, dataset: Dataset, labels: Mapping[Modality, Ten
     return sorted(pairs, reverse=True), min(map(len, groups))
 
 
-def _embed(model: Model, dataset: Dataset, records: Sequence[Record]) -> Tensor:
+def embed_records(model: Model, dataset: Dataset, records: Sequence[Record]) -> Tensor:
     features = torch.empty(len(records), model.encoder.width)
     for modality in MODALITIES:
         rows = [row for row, record in enumerate(records) if record.modality == modality]

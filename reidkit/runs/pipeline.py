@@ -16,6 +16,7 @@ from reidkit.config.resuming import as_begun
 from reidkit.data import MODALITIES, UNKNOWN, Dataset, ImageSet, Modality
 from reidkit.errors import UsageError
 from reidkit.evaluation.health import image_findings
+from reidkit.evaluation.search import FeaturesOf
 from reidkit.inference import Model
 from reidkit.labeling import ConstraintOptions, FixedLabels, Labeler, LabelReader, TrueLabeler
 from reidkit.labeling.label_files import labels_digest
@@ -126,15 +127,16 @@ class Run:
             method = self.experiment.train_method(stage, self._link(handover))
         assert method is not None
 
-        results = self._results(method)
-        current_world().on_main(lambda: self._store(method, results))
+        test_features = self.scorer.embed(method.encoder, self.experiment.last_procedure.mirror)
+        results = self._results(method, test_features)
+        current_world().on_main(lambda: self._store(method, results, test_features))
         return results
 
-    def _store(self, method: Method, results: dict[str, Any]) -> None:
+    def _store(self, method: Method, results: dict[str, Any], test_features: FeaturesOf) -> None:
         experiment, last = self.experiment, self.experiment.last_procedure
         backbone, trained_on = experiment.backbone_description, self.inputs.trained_on
         model = Model(method.encoder, backbone, last.test_preprocessing, last.mirror, trained_on)
-        store(self.folder, experiment, self.dataset, model, method.labels(), method.links(), results)
+        store(self.folder, experiment, self.dataset, model, method.labels(), method.links(), results, test_features)
 
     def _read_source(self) -> Dataset | None:
         if self.experiment.read_source is None:
@@ -238,7 +240,7 @@ class Run:
         names = [name for name, is_used in used.items() if is_used]
         return self.setting if names in ([], ["with tracks"]) else ", ".join(names)
 
-    def _results(self, method: Method) -> dict[str, Any]:
+    def _results(self, method: Method, test_features: FeaturesOf) -> dict[str, Any]:
         experiment, config = self.experiment, self.config
         names = {"labeler": config.labeler.name, "assigner": config.assigner.name, "method": config.method.name}
         if experiment.labeler is None:
@@ -248,7 +250,7 @@ class Run:
         return {
             "format": formats.RESULTS.version,
             "health": current_world().on_main(health),
-            "results": self.scorer.score(method.encoder, experiment.last_procedure.mirror),
+            "results": self.scorer.score_features(test_features, experiment.last_procedure.mirror),
             "untrained": self.untrained,
             "labels": diagnose(self.dataset, method),
             "notes": dict(method.notes()),

@@ -1,6 +1,7 @@
 """A run's report.html."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,14 +11,15 @@ from torch import Tensor
 from reidkit.config import Overrides, Scoring, load_scoring
 from reidkit.data import MODALITIES, Dataset, Modality
 from reidkit.errors import UsageError
+from reidkit.evaluation.search import FeaturesOf
 from reidkit.inference import Model
 from reidkit.labeling.label_files import read_labels
 from reidkit.registry import Registry
 from reidkit.reports import curves
 from reidkit.reports.clusters import contact_sheets
 from reidkit.reports.rendering import chart, write_page
-from reidkit.reports.tables import LABEL_COLUMNS, METRICS, interval_sentences
-from reidkit.runs.examples import mutual_matches, retrievals
+from reidkit.reports.tables import LABEL_COLUMNS, METRICS, score_sentences
+from reidkit.runs.examples import embed_records, mutual_matches, retrievals
 from reidkit.runs.folder import RunFolder
 from reidkit.utils.files import read_text, require_suffix
 
@@ -43,7 +45,8 @@ def report(
     scoring = load_scoring(folder.config, overrides, registry)
     try:
         model, dataset = Model.open(folder.path, scoring.runtime, registry), scoring.read_data()
-        write_report(folder, page, examples_of(scoring, model, dataset, stored_labels(folder, dataset)))
+        labels, features_of = stored_labels(folder, dataset), partial(embed_records, model, dataset)
+        write_report(folder, page, examples_of(scoring, model, dataset, labels, features_of))
     except UsageError as error:
         raise UsageError(f"{error} For a report without the images, add --no-pictures.") from None
     return page
@@ -59,7 +62,7 @@ def write_report(folder: RunFolder, page: Path, examples: dict[str, Any] | None 
             "labels": curves.label_curves({"": log}),
         }
         charts = {name: chart(figure) for name, figure in figures.items() if figure}
-    tables = {"metrics": METRICS, "label_columns": LABEL_COLUMNS, "interval_sentences": interval_sentences}
+    tables = {"metrics": METRICS, "label_columns": LABEL_COLUMNS, "score_sentences": score_sentences}
     context = {"results": results, "charts": charts, "config": read_text(folder.config), "examples": examples}
     write_page(page, "report.html", title=folder.path.resolve().name, **tables, **context)
 
@@ -78,12 +81,14 @@ def stored_labels(folder: RunFolder, dataset: Dataset) -> dict[Modality, Tensor]
     return labels
 
 
-def examples_of(scoring: Scoring, model: Model, dataset: Dataset, labels: Mapping[Modality, Tensor]) -> dict[str, Any]:
+def examples_of(
+    scoring: Scoring, model: Model, dataset: Dataset, labels: Mapping[Modality, Tensor], test_features: FeaturesOf
+) -> dict[str, Any]:
     """The report's pictures."""
     labelled = {modality: values.cpu() for modality, values in labels.items() if (values >= 0).any()}
     examples = {"root": dataset.root, "sheets": contact_sheets(dataset, labelled, largest=2, others=6)}
     if searches := scoring.evaluator(dataset):
-        found = retrievals(model, dataset, searches[0])
+        found = retrievals(searches[0], test_features)
         good, bad = [each for each in found if each.rank == 1], [each for each in found if each.rank > 1]
         chosen = {"good": _spread(good), "bad": _spread(bad), "right": len(good), "asked": len(found)}
         return examples | {"retrievals": {"mode": searches[0].mode, **chosen}}

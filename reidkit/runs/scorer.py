@@ -1,16 +1,15 @@
 """Scoring encoders on a data set's test split."""
 
 import platform
-from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import reidkit
 from reidkit.config import Scoring
-from reidkit.data import MODALITIES, Dataset, ImageSet, Preprocessing, Record
+from reidkit.data import MODALITIES, Dataset, ImageSet, Preprocessing
+from reidkit.evaluation.search import FeaturesOf
 from reidkit.inference import embed
 from reidkit.models import Encoder
 
@@ -28,13 +27,14 @@ class Scorer:
         self.rows = {record: row for row, record in enumerate(record for records in modalities for record in records)}
 
     def score(self, encoder: Encoder, mirror: bool) -> list[dict[str, Any]]:
-        if not self.searches:
-            return []
-        features = torch.cat([embed(encoder, images, mirror=mirror) for images in self.images])
+        return self.score_features(self.embed(encoder, mirror), mirror)
 
-        def features_of(records: Sequence[Record]) -> Tensor:
-            return features[[self.rows[record] for record in records]]
+    def embed(self, encoder: Encoder, mirror: bool) -> FeaturesOf:
+        """Embed the searches' images once, and return a look-up of their features."""
+        features = torch.cat([embed(encoder, images, mirror=mirror) for images in self.images] or [torch.empty(0)])
+        return lambda records: features[[self.rows[record] for record in records]]
 
+    def score_features(self, features_of: FeaturesOf, mirror: bool) -> list[dict[str, Any]]:
         definition = {"feature": "unit embedding after the neck, by cosine", "mirror": mirror}
         return [search.score(features_of, self.reranked) | definition for search in self.searches]
 

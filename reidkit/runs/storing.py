@@ -9,6 +9,7 @@ from torch import Tensor
 from reidkit.config import Experiment
 from reidkit.data import Dataset, Modality
 from reidkit.errors import UsageError
+from reidkit.evaluation.search import FeaturesOf
 from reidkit.inference import Model
 from reidkit.labeling.label_files import write_labels
 from reidkit.runs.folder import RunFolder
@@ -24,6 +25,7 @@ def store(
     labels: Mapping[Modality, Tensor],
     links: Tensor | None,
     results: dict[str, Any],
+    test_features: FeaturesOf,
 ) -> None:
     """A run that has trained no further keeps its model file and its labels.csv as they are."""
     earlier, same_model = _earlier_results(folder), _is_stored(model, folder)
@@ -49,7 +51,8 @@ def store(
         if page:
             from reidkit.runs.reporting import examples_of, write_report  # It loads matplotlib, which takes a second.
 
-            write_report(folder, page, examples_of(experiment, model, dataset, labels) if pictures else None)
+            examples = examples_of(experiment, model, dataset, labels, test_features) if pictures else None
+            write_report(folder, page, examples)
 
 
 def _earlier_results(folder: RunFolder) -> dict[str, Any]:
@@ -60,8 +63,8 @@ def _earlier_results(folder: RunFolder) -> dict[str, Any]:
 
 
 def _scores(results: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    """Without the intervals, which older results lack."""
-    return [entry | {"intervals": None} for entry in results["results"]] if results else None
+    """Without the intervals and the open-set scores, which older results lack."""
+    return [entry | {"intervals": None, "open_set": None} for entry in results["results"]] if results else None
 
 
 def _is_stored(model: Model, folder: RunFolder) -> bool:
