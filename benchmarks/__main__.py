@@ -9,10 +9,18 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from benchmarks import clustering, commands, cropping, scoring, searching, training
+from benchmarks import clustering, commands, cropping, exporting, scoring, searching, training
 from benchmarks.harness import Bench, Case, Measure, apart, measure
 
-CASES = [*training.CASES, *clustering.CASES, *scoring.CASES, *commands.CASES, *cropping.CASES, *searching.CASES]
+CASES = [
+    *training.CASES,
+    *clustering.CASES,
+    *scoring.CASES,
+    *commands.CASES,
+    *cropping.CASES,
+    *searching.CASES,
+    *exporting.CASES,
+]
 
 
 def main() -> None:

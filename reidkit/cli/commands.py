@@ -103,6 +103,14 @@ def report(args: Namespace) -> None:
 def export(args: Namespace) -> None:
     from reidkit.export import export_onnx
 
+    if args.int8:
+        from reidkit.runs.exporting import export_int8
+
+        agreement = export_int8(args.run, args.output, args.overrides)
+        print(f"Wrote {args.output}. Its retrieval in int8 agrees with the original's to {agreement:.3f}.")
+        return
+    if args.overrides:
+        raise UsageError(f"Only --int8 reads images, so {args.overrides[0]} would have no effect.")
     distance = export_onnx(args.run, args.output)
     print(f"Wrote {args.output}. Its unit vectors in onnxruntime are within {distance:.1e} of torch's.")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import reidkit
-from reidkit.cli import commands, cropping, searching
+from reidkit.cli import commands, cropping, reviewing, searching
 from reidkit.registry import KINDS
 
 Parser = argparse.ArgumentParser
@@ -74,6 +74,8 @@ def _add_training(group: Any) -> None:
     report.add_argument("--no-pictures", action="store_true", help="leave out every image of a person")
     _overrides(report, SCORING_KEYS)
 
+    reviewing.add_arguments(_command(group, "review", reviewing.review, "answer pairs, to measure and improve a run"))
+
 
 def _add_inference(group: Any) -> None:
     searching.add_commands(partial(_command, group))
@@ -81,6 +83,8 @@ def _add_inference(group: Any) -> None:
     export = _command(group, "export", commands.export, "write the model as ONNX, and check it against torch")
     export.add_argument("run", metavar="RUN", help=RUN)
     export.add_argument("--output", metavar="FILE.onnx", required=True)
+    export.add_argument("--int8", action="store_true", help="quantise the backbone, calibrated on the run's images")
+    _overrides(export, "data.*, to calibrate --int8 on other images")
 
 
 def _add_papers(group: Any) -> None:

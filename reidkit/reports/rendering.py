@@ -33,10 +33,10 @@ def write_page(path: Path, template: str, **context: Any) -> None:
     write_text(path, _TEMPLATES.get_template(template).render(**shared, **context))
 
 
-def thumbnail(path: Path | str) -> str | None:
+def thumbnail(path: Path | str, size: tuple[int, int] = THUMBNAIL) -> str | None:
     """None if the image has gone since it was used."""
     try:
-        image = read_image(Path(path)).resize(THUMBNAIL, Image.Resampling.BICUBIC)
+        image = read_image(Path(path)).resize(size, Image.Resampling.BICUBIC)
     except UsageError:
         return None
     # Only the pixels travel: a camera's comments and profiles stay behind.

@@ -58,6 +58,7 @@ class RunFolder:
         self.labels = path / "labels.csv"
         self.model = path / MODEL_FILE
         self.report = path / "report.html"
+        self.review = path / "review.html"
         self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
 
