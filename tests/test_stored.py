@@ -42,6 +42,9 @@ def test_format_1_results_and_tables_are_drawn(cli, stored):
 def test_a_format_1_index_is_searched_and_grows(cli, stored):
     shutil.unpack_archive(REPOSITORY / "tests/stored/index-format-1.zip", stored)
     index, image = Index("index", "dbscan-asm", precision="fp32"), sorted(stored.glob("people/cam3/0009/*"))[0]
-    assert len(index) == 4001 and index.search(image, modality="infrared")[0]["matches"][0]["path"] == "known"
+    assert len(index) == 4001
+    assert index.search(image, modality="infrared", within="any")[0]["matches"][0]["path"] == "known"
     assert index.add("people/cam1", modality="visible") == 20
-    assert index.search("people/cam1/0002", modality="visible", top=1)[0]["matches"][0]["score"] > 0.9999
+    assert (
+        index.search("people/cam1/0002", modality="visible", within="visible", top=1)[0]["matches"][0]["score"] > 0.9999
+    )

@@ -49,18 +49,22 @@ def test_a_newer_config_is_refused_as_such(tmp_path, registry):
 def test_an_index_takes_all_of_its_steps_or_none(tmp_path, monkeypatch, registry):
     shutil.unpack_archive(REPOSITORY / "tests/stored/index-format-1.zip", tmp_path)
 
+    released = formats.INDEX.steps
+
     def add_column(database):
         database.execute("ALTER TABLE images ADD COLUMN note TEXT")
 
     def opened(*steps):
-        monkeypatch.setattr(formats, "INDEX", formats.Format("index", steps))
+        monkeypatch.setattr(formats, "INDEX", formats.Format("index", [*released, *steps]))
         return len(Index(tmp_path / "index", registry=registry))
 
     with pytest.raises(UsageError, match="duplicate column"):
         opened(add_column, add_column)
     assert opened(add_column) == opened(add_column) == 4001
     with closing(sqlite3.connect(tmp_path / "index/index.sqlite")) as database:
-        assert database.execute("SELECT DISTINCT format, note FROM about, images").fetchall() == [(2, None)]
+        assert database.execute("SELECT DISTINCT format, note FROM about, images").fetchall() == [
+            (len(released) + 2, None)
+        ]
     with pytest.raises(UsageError, match="Upgrade reidkit"):
         opened()
 

@@ -11,6 +11,7 @@ from sqlite3 import Connection
 from typing import Any, Generic, TypeVar
 
 from reidkit.errors import UsageError
+from reidkit.utils.catalogue import add_details_and_erasure
 
 Contents = TypeVar("Contents")
 Fields = dict[str, Any]
@@ -120,7 +121,7 @@ MODEL: Format[Fields] = Format("model", [_keep_input_size])
 CHECKPOINT: Format[Fields] = Format("checkpoint")
 LABELS: Format[Fields] = Format("label", [_add_link])
 """A step takes one row's cells."""
-INDEX: Format[Connection] = Format("index")
+INDEX: Format[Connection] = Format("index", [add_details_and_erasure])
 """A step takes the catalogue, inside a transaction."""
 
 # reidkit writes these, and other programs read them.
