@@ -35,7 +35,8 @@ def record(bench: Bench) -> None:
     noise = random.integers(0, 8, (7, height, width, 1), dtype=np.uint8)
     with av.open(bench.scratch / "clip.mp4", "w") as container, (bench.scratch / "boxes.txt").open("w") as boxes:
         stream: Any = container.add_stream("libx264", rate=25, options={"preset": "veryfast"})
-        stream.width, stream.height, stream.bit_rate = width, height, 4 * width * height
+        codec = stream.codec_context
+        codec.width, codec.height, codec.bit_rate = width, height, 4 * width * height
         for number in range(count):
             frame = scene + noise[number % len(noise)]
             for track, person in enumerate(people):
@@ -69,7 +70,7 @@ def decoding(as_rgb: bool, bench: Bench) -> tuple[float, str]:
 
     def decode() -> None:
         with av.open(bench.scratch / "clip.mp4") as container:
-            container.streams.video[0].thread_type, reformatter = "AUTO", VideoReformatter()
+            container.streams.video[0].codec_context.thread_type, reformatter = "AUTO", VideoReformatter()
             for frame in container.decode(video=0):
                 if as_rgb:
                     reformatter.reformat(frame, format="rgb24")

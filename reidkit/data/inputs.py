@@ -66,8 +66,12 @@ def named_modality(word: str) -> Modality | None:
 
 def pixel_box(box: Iterable[float], size: tuple[int, int]) -> tuple[int, int, int, int]:
     """Round left, top, right and bottom to whole pixels inside a frame of this width and height."""
-    left, top, right, bottom = (int(min(max(edge, 0), side) + 0.5) for edge, side in zip(box, size * 2, strict=True))
-    return left, top, right, bottom
+    (left, top, right, bottom), (width, height) = box, size
+    return _edge(left, width), _edge(top, height), _edge(right, width), _edge(bottom, height)
+
+
+def _edge(place: float, side: int) -> int:
+    return 0 if place < 0 else side if place > side else int(place + 0.5)
 
 
 def _words(modality: str | Iterable[str], count: int) -> list[Modality | None]:

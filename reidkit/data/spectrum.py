@@ -1,6 +1,5 @@
 """Telling an image's modality from its colours."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -24,8 +23,6 @@ DOUBTS = {
 MIXED_PALETTES = "A model cannot match that with grey thermal or take it for visible light. Keep to one palette."
 SAMPLES = 32
 """The pixels that are looked at along each side."""
-PALETTES = ("jet", "turbo", "rainbow", "gist_rainbow", "nipy_spectral", "hsv", "coolwarm", "gnuplot", "gnuplot2")
-"""In the other common ones, such as ironbow, brightness rises with heat, which gives them away."""
 TO_LUMA_AND_CHROMA = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32).T
 
 
@@ -40,19 +37,18 @@ def look_of(image: Image.Image) -> Look:
         return "unclear"
     luma, chroma = np.split(pixels @ TO_LUMA_AND_CHROMA, [1], axis=1)
     strength = np.linalg.norm(chroma, axis=1)
-    usual, strong = np.percentile(strength, [50, 97])
+    weak, usual, strong = np.sort(strength)[[len(strength) * percent // 100 for percent in (25, 50, 97)]]
     if strong < 2.5:
-        # A monochrome picture has no chroma at all, but for what a codec's rounding leaves.
-        return "monochrome" if usual < 1 or chroma.std(axis=0).max() < 0.5 else "unclear"
+        # A monochrome picture has no chroma, but for a constant that a codec's rounding may leave.
+        return "monochrome" if chroma.std(axis=0).max() < 0.4 else "unclear"
     if usual < 0.3:  # Grey, with a coloured overlay or hot spots.
         return "unclear"
     scatter = _scatter(luma[:, 0], chroma)
-    if np.percentile(strength, 25) > 12 and usual > 25:
-        if scatter < 0.09 * usual:
-            return "false colour" if _turn(chroma) > 0.05 else "unclear"
-        if _palette_distance(pixels) < 0.2 * usual:
-            return "false colour"
-    return "unclear" if scatter < 0.6 else "colour"
+    # A real scene has dull parts, and a palette has none. In a rainbow, several hues share one brightness.
+    if weak > 60 or (weak > 10 and usual > 35 and scatter < 0.2 * usual):
+        return "false colour"
+    # What is left is vivid all over, or has one tint, as a night camera's or a street lamp's picture may.
+    return "unclear" if weak > 35 or scatter < 0.6 + 0.08 * usual else "colour"
 
 
 def looks_of(paths: Sequence[Path]) -> list[Look | None]:
@@ -83,22 +79,4 @@ def settled(looks: Sequence[Look], share: float) -> list[Look]:
 def _scatter(luma: np.ndarray, chroma: np.ndarray) -> float:
     """How far the chroma usually is from that of other pixels of the same brightness."""
     groups = chroma[luma.argsort()][: len(luma) // 16 * 16].reshape(-1, 16, 2)
-    return float(np.linalg.norm(groups - np.median(groups, axis=1, keepdims=True), axis=2).mean())
-
-
-def _turn(chroma: np.ndarray) -> float:
-    """The circular variance of the hue, which is 0 under one coloured lamp."""
-    return float(1 - np.linalg.norm(chroma.sum(axis=0)) / np.linalg.norm(chroma, axis=1).sum())
-
-
-def _palette_distance(pixels: np.ndarray) -> float:
-    """How near three quarters of the pixels are to the palette that fits best."""
-    distances = np.linalg.norm(pixels[::4, None, None] - _palettes(), axis=3).min(axis=2)
-    return float(np.percentile(distances, 75, axis=0).min())
-
-
-@functools.cache
-def _palettes() -> np.ndarray:
-    from matplotlib import colormaps
-
-    return np.stack([255 * colormaps[name](np.linspace(0, 1, 128))[:, :3] for name in PALETTES]).astype(np.float32)
+    return float(np.linalg.norm(groups - groups.mean(axis=1, keepdims=True), axis=2).mean())

@@ -30,7 +30,7 @@ Place = str | os.PathLike[str]
 CLIP: Format[Fields] = Format("clip")
 RECORD = "clip.json"
 DOUBTFUL_SHARE = 0.1
-"""Up to this share of a clip's crops may be of unclear modality, as while a camera switches, and are dropped."""
+"""Up to this share of a clip's frames, or one, may be of unclear modality, as while a camera switches, and are dropped."""
 
 
 @dataclass(frozen=True)
@@ -114,13 +114,13 @@ def crop(
 
 
 def _modalities(crops: list[Crop], named: Modality | None, source: Path) -> dict[Crop, Modality]:
-    looks = Counter(each.look for each in crops)
     if named:
-        if looks["false colour"] > DOUBTFUL_SHARE * len(crops):
+        if sum(each.look == "false colour" for each in crops) > DOUBTFUL_SHARE * len(crops):
             logger.warning("%s looks like false-colour thermal, and is listed as %s. %s", source, named, MIXED_PALETTES)
         return dict.fromkeys(crops, named)
-    doubts = Counter({look: count for look, count in looks.items() if look not in MODALITY_OF})
-    if doubts.total() > DOUBTFUL_SHARE * len(crops):
+    frames = {each.frame: each.look for each in crops}
+    doubts = Counter(look for look in frames.values() if look not in MODALITY_OF)
+    if doubts.total() > (max(1, DOUBTFUL_SHARE * len(frames)) if len(frames) > 2 else 0):
         modality_of(doubts.most_common(1)[0][0], f"--modality is auto, and {source}")
     return {each: MODALITY_OF[each.look] for each in crops if each.look in MODALITY_OF}
 

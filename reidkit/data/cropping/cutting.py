@@ -21,7 +21,7 @@ from reidkit.errors import UsageError
 from reidkit.utils.progress import progress
 
 JOURNAL = ".journal"
-SAVE_SECONDS = 2.0
+SAVE_SECONDS = 1.0
 SPARE_FRAMES = 2
 """Decoders differ by this many at the end of a video."""
 THUMBNAIL = (6, 12)
@@ -32,6 +32,7 @@ REMEMBERED_FRAMES = 1000
 
 class Crop(NamedTuple):
     name: str
+    frame: int
     track: int
     seconds: float | None
     look: Look
@@ -66,18 +67,18 @@ class Cutter:
         if source.names is not None:
             _require_frames(len(source.names), last, source.path)
         if self.position.number < last:
-            frames = source.frames(self.position, wanted.__contains__)
-            with closing(frames), progress("cropping", last, self.position.number) as advance:
+            frames, shown = source.frames(self.position, wanted.__contains__), self.position.number
+            with closing(frames), progress("cropping", last, shown) as advance:
                 for frame in frames:
                     if frame.position.number in wanted:
                         self._cut(frame)
                     self.position = frame.position
-                    advance(1)
                     if self.position.number == last:
                         break
                     if monotonic() >= due:
                         self._save()
-                        due = monotonic() + SAVE_SECONDS
+                        advance(self.position.number - shown)
+                        due, shown = monotonic() + SAVE_SECONDS, self.position.number
             self._save()
         _require_frames(self.position.number + SPARE_FRAMES, last, source.path, self.position.number)
         self.dropped["after the last frame"] = int((self.boxes.rows[:, 0] > self.position.number).sum())
@@ -109,7 +110,7 @@ class Cutter:
                     continue
                 name = f"{number:07d}_{f'box{place}' if track == NO_TRACK else track}.jpg"
                 image.save(self.folder / name, quality=95)
-                self.crops.append(Crop(name, track, seconds, look))
+                self.crops.append(Crop(name, number, track, seconds, look))
             self.seen[track] = Seen(number, slot, thumbnails)
 
     def _usable(self, frame: Frame) -> Iterator[tuple[int, int, tuple[int, int, int, int]]]:

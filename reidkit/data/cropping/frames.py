@@ -16,6 +16,7 @@ from reidkit.data.formats import read_image
 from reidkit.data.layout import image_names
 from reidkit.data.records import digest_of
 from reidkit.errors import UsageError
+from reidkit.utils.extras import import_extra
 from reidkit.utils.files import file_digest
 
 INDEXED = {"mp4", "matroska"}
@@ -67,11 +68,8 @@ class Video:
     def __init__(self, path: Path, fps: float | None) -> None:
         if not path.is_file():
             raise UsageError(f"{path}: no such file or folder.")
-        try:
-            from av.video.reformatter import VideoReformatter
-        except ModuleNotFoundError:
-            raise UsageError("Reading a video needs PyAV: pip install 'reidkit[video]'.") from None
-        self.path, self.fps, self.reformatter = path, fps, VideoReformatter()
+        av = import_extra("av", "'reidkit[video]'")
+        self.path, self.fps, self.reformatter = path, fps, av.video.reformatter.VideoReformatter()
 
     def digest(self) -> str:
         """Of its length and three stretches of its bytes, since all of a long recording would take a while."""
@@ -90,11 +88,11 @@ class Video:
         try:
             # A playlist could otherwise make the decoder fetch addresses.
             options = {"protocol_whitelist": "file"}
-            with av.open(f"file:{self.path}", container_options=options, metadata_errors="replace") as container:
+            with av.open(f"file:{self.path}", container_options=options) as container:
                 if (stream := container.streams.best("video")) is None:
                     raise UsageError(f"{self.path} has no video stream.")
                 video: Any = stream
-                video.thread_type = "AUTO"
+                video.codec_context.thread_type = "AUTO"
                 step, tick = 1 / float(self.fps or video.guessed_rate or 25), float(video.time_base)
                 for frame in _decoded_after(container, video, after):
                     # A recorder's clock may be missing, or jump back.
