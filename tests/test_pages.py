@@ -58,7 +58,8 @@ def test_a_run_with_ground_truth_writes_its_report(train, visit, monkeypatch):
         "The method\N{RIGHT SINGLE QUOTATION MARK}s notes",
     ]
     assert page.locator("h2").all_inner_texts() == [*headings, "Settings"]
-    assert page.locator("tr").nth(1).inner_text().split()[:3] == ["trained", "all", f"{100 * stored['rank1']:.1f}"]
+    row = page.locator("h2 + div tr").nth(1)
+    assert row.inner_text().split()[:3] == ["trained", "all", f"{100 * stored['rank1']:.1f}"]
     assert stored["excluded"] in page.inner_text("body")
     assert f"{stored['open_set']['0.1']:.1%} of searches at 10% false alarms" in page.inner_text("body")
     assert page.locator("img.chart").count() == 3 and page.locator("figure.right").count() > 0
