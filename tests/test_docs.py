@@ -3,16 +3,21 @@ import importlib
 import inspect
 import re
 import shlex
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from reidkit.cli.parser import parse
 from reidkit.config import read_layers, read_overrides, recipes, sections
 from reidkit.config.schema import options_of
 from reidkit.data.folder import Folder
 from reidkit.models import resnet18
-from support import OWN, QUICK, REPOSITORY, assert_near, load_imagenet
+from support import OWN, QUICK, REPOSITORY, assert_near, load_imagenet, write_manifest
+from test_swift import TINY
+from videos import write_video
 
 PAGES = sorted(page for pattern in ("*.md", "docs/*.md", "projects/*/*.md") for page in REPOSITORY.glob(pattern))
 
@@ -35,19 +40,56 @@ def execute(code):
     return names
 
 
-def test_the_guides_run_from_crops_to_an_exported_model(cli, crops, monkeypatch):
-    miniature = read_overrides([*QUICK, *OWN])
-    monkeypatch.setattr(
-        recipes,
-        "read_layers",
-        lambda name, *count: [*read_layers(name, *count), *[miniature] * ("custom" in str(name))],
+def write_recordings(crops):
+    """The guide's two videos, in which the people pass one by one. A track's number is its person's."""
+    shown = {}
+    for name, modality in (("gate", "visible"), ("yard", "infrared")):
+        paths = sorted(crops.glob(f"{modality}/*/*"), key=lambda path: path.name)
+        pictures = [np.asarray(Image.open(path).convert("RGB").resize((32, 64))) for path in paths]
+        write_video(Path(f"{name}.mp4"), pictures, times=range(len(paths)))
+        shown[name] = list(enumerate((int(path.name[:4]) for path in paths), start=1))
+    Path("gate.txt").write_text("".join(f"{frame},{who},1,1,32,64,1,-1,-1,-1\n" for frame, who in shown["gate"]))
+    Path("labels").mkdir()
+    for frame, who in shown["yard"]:
+        Path(f"labels/yard_{frame}.txt").write_text(f"0 0.5 0.5 1 1 {who}\n")
+
+
+def write_answers():
+    """What someone who is always right would say of pairs across the two cameras."""
+    gate, yard = (
+        [path.relative_to("site") for path in sorted(Path("site", name).glob("*/*.jpg"))] for name in ("gate", "yard")
     )
-    for words in commands(text_of("own-data.md")) + commands(text_of("search.md")):
+    lines = ["first,second,answer,sample"]
+    for one, other in product(yard, gate[::7]):
+        same = one.stem.split("_")[1] == other.stem.split("_")[1]
+        lines.append(f"{one.as_posix()},{other.as_posix()},{'same' if same else 'different'},random")
+    Path("answers.csv").write_text("\n".join(lines))
+
+
+def test_the_guides_run_from_crops_to_an_exported_model(cli, crops, monkeypatch):
+    def miniature(name, *count):
+        swift = [*TINY, "model.projection=24", "train.epochs=1", "train.steps=2"]
+        overrides = {"folder": swift, "bmil": [*QUICK, *OWN]}.get(Path(name).stem)
+        return [*read_layers(name, *count), *([read_overrides(overrides)] if overrides else [])]
+
+    monkeypatch.setattr(recipes, "read_layers", miniature)
+    pytest.importorskip("av")
+    write_recordings(crops)
+    write_manifest(crops, crops / "known.csv")
+    firsts = [commands(text_of(page))[0] for page in ("review.md", "export.md")]
+    for words in commands(text_of("own-data.md")):
+        cli(*words)
+        if words == ["review", "runs/mine"]:
+            write_answers()
+    frame, boxes = np.asarray(Image.open(next(crops.glob("visible/*/*")))), np.array([[0, 0, 9, 20], [2, 2, 16, 30]])
+    exec(blocks(text_of("own-data.md"), "python")[0], tracker := {"tracked": [(frame, boxes, [4, 7])] * 2})
+    assert_near(tracker["people"][7], tracker["vectors"][1])
+    for words in commands(text_of("search.md")) + firsts:
         cli(*words)
     assert {"gallery", "found.html", "vectors.npz", "model.onnx", "shared.html"} <= {
         path.name for path in Path().iterdir()
     }
-    searched, exported = map(execute, blocks(text_of("search.md"), "python"))
+    searched, exported = (execute(blocks(text_of(page), "python")[0]) for page in ("search.md", "export.md"))
     assert (
         len(searched["answers"]) == 40
         and searched["matches"][0][0]["path"] == searched["answers"][0]["matches"][0]["path"]

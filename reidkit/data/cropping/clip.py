@@ -30,7 +30,7 @@ Place = str | os.PathLike[str]
 CLIP: Format[Fields] = Format("clip")
 RECORD = "clip.json"
 DOUBTFUL_SHARE = 0.1
-"""Up to this share of a clip's frames, or one, may be of unclear modality, as while a camera switches, and are dropped."""
+"""Up to this share of a clip's frames, or one, may be of unclear modality, as when a camera switches."""
 
 
 @dataclass(frozen=True)
