@@ -1,7 +1,8 @@
 """Searching a stored index, one query at a time."""
 
 import statistics
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from benchmarks.commands import command, save_model
 from benchmarks.harness import Bench, Case
-from reidkit.data import find_images
+from reidkit.data import Preprocessing, find_images
 from reidkit.data.toy import Toy
-from reidkit.search import Index
+from reidkit.inference import Model
+from reidkit.models import Architecture, Encoder, resnet18
+from reidkit.search import Filter, Index
 
 WIDTH, IMAGES_EACH, QUERIES, BLOCK = 2048, 50, 200, 50_000
 GALLERIES = {"small": (10_000, 4.65), "sysu": (100_000, 4.1), "large": (1_000_000, 3.75)}
@@ -75,6 +78,55 @@ def from_the_command_line(bench: Bench) -> tuple[float, str]:
     return command(bench, *words, "--device", bench.device_name), "start-up and embedding included"
 
 
+def site_size(bench: Bench) -> int:
+    return GALLERIES[bench.size][0]
+
+
+def build_site(bench: Bench) -> None:
+    """A model of SWIFT's default shape, and tracks of ten images from eight cameras, a second apart."""
+    architecture = Architecture(pooling="average", neck="none", layers=(2, 3), projection=512)
+    encoder = Encoder(resnet18(last_stride=1), architecture)
+    model = Model(encoder, {"name": "resnet18", "options": {"last_stride": 1}}, Preprocessing((128, 64)), mirror=False)
+    model.save(bench.scratch / "swift.safetensors")
+    index, generator = (
+        Index(bench.scratch / "site", bench.scratch / "swift.safetensors"),
+        torch.Generator().manual_seed(0),
+    )
+    for start in range(0, site_size(bench), BLOCK):
+        rows = np.arange(start, min(start + BLOCK, site_size(bench)))
+        vectors = torch.randn(len(rows) // 10, 512, generator=generator).repeat_interleave(10, dim=0)
+        vectors += torch.randn(len(rows), 512, generator=generator)
+        known = {"camera": rows // 10 % 8, "track": rows // 10, "time": rows}
+        index.add_vectors(vectors, [f"crops/{row}.jpg" for row in rows], modality="visible", **known)
+
+
+def timed(bench: Bench, work: Callable[[], object], repeats: int = 1) -> tuple[float, str]:
+    """The median, beside the processor's time, which depends less on what else the machine is doing."""
+    began = time.process_time()
+    seconds = statistics.median(bench.once(work) for _ in range(repeats))
+    return seconds, f"{1000 * (time.process_time() - began) / repeats:.1f} ms of processor time"
+
+
+def from_pixels(where: Callable[[int], Filter], bench: Bench) -> tuple[float, str]:
+    index = Index(bench.scratch / "site", device=bench.device_name)
+    pixels = np.random.default_rng(0).integers(0, 256, (160, 70, 3), np.uint8)
+    search = partial(index.search, pixels, modality="infrared", where=where(site_size(bench)))
+    timed(bench, search, 5)
+    return timed(bench, search, 30)
+
+
+def erase(backend: str, count: int, bench: Bench) -> tuple[float, str]:
+    """Scattered images, and others for each contender."""
+    (index := Index(bench.scratch / "site", device=bench.device_name)).use(backend)
+    rows = np.random.default_rng(0).permutation(site_size(bench))[site_size(bench) - len(index) :][:count]
+    return timed(bench, partial(index.remove, [f"crops/{row}.jpg" for row in rows]))
+
+
+def after_erasing(bench: Bench) -> tuple[float, str]:
+    erase("exact", site_size(bench) // 20, bench)
+    return from_pixels(lambda _: Filter(), bench)
+
+
 CASES = [
     Case(
         "search",
@@ -87,5 +139,18 @@ CASES = [
             "reidkit search, faiss": from_the_command_line,
         },
         build,
-    )
+    ),
+    Case(
+        "gallery",
+        lambda bench: f"from pixels to the best 10 tracks among {site_size(bench):,} x 512, and erasing",
+        {
+            "one query": partial(from_pixels, lambda _: Filter()),
+            "in one camera of eight": partial(from_pixels, lambda _: Filter(camera=3)),
+            "in the later half": partial(from_pixels, lambda size: Filter(after=size // 2)),
+            "removing 100": partial(erase, "exact", 100),
+            "one query, after removing a twentieth": after_erasing,
+            "removing 100, faiss": partial(erase, "faiss", 100),
+        },
+        build_site,
+    ),
 ]

@@ -59,7 +59,6 @@ def add_commands(command: Callable[..., ArgumentParser]) -> None:
     parser.add_argument("index", metavar="INDEX")
     parser.add_argument("evidence", type=Path, metavar="FILE.csv", help="a manifest with identities, or answers")
     parser.add_argument("--rate", type=float, default=0.1, help="the share of strangers who match (default: 0.1)")
-    parser.add_argument("--run", metavar="RUN", help="the run that the answers are about")
     parser.add_argument("--root", type=Path, metavar="DIR", help="where the file's paths start")
     _add_runtime(parser)
 
@@ -171,15 +170,12 @@ def calibrate(args: Namespace) -> None:
 
 
 def _answers_evidence(args: Namespace, gallery: "Index") -> list["Evidence"]:
-    from reidkit.config import load_scoring
-    from reidkit.registry import Registry
-    from reidkit.runs.folder import RunFolder
+    from reidkit.data.folder import Folder
     from reidkit.search.calibration import answers_evidence
 
-    if args.run is None:
-        raise UsageError(f"{args.evidence} holds answers. Add --run RUN, to name the run that was reviewed.")
-    moved = [f"data.root={args.root}"] if args.root else []
-    dataset = load_scoring(RunFolder.existing(args.run).config, moved, Registry.discover()).read_data()
+    if args.root is None:
+        raise UsageError(f"{args.evidence} holds answers. Add --root DIR, the folder of crops that was reviewed.")
+    dataset = Folder(args.root).read()
     modalities = {record.path: record.modality for record in dataset.train}
     return answers_evidence(args.evidence, dataset.root, modalities, gallery.model)
 

@@ -22,11 +22,13 @@ from reidkit.inference import Model
 from reidkit.labeling.pair_files import read_pairs
 from reidkit.search.items import Item, tracks_of
 from reidkit.utils.arrays import row_blocks
+from reidkit.utils.files import file_digest
 
 ALARMS = 3
 """The evidence must be expected to hold this many false alarms. With fewer, their rate is a guess."""
 PEOPLE = 10
 MOST_QUERIES, MOST_RANKS = 4096, 256
+UNSEEN = "Training pushes people apart, so the threshold would be too low for new ones."
 
 
 class Curve(pydantic.BaseModel):
@@ -76,16 +78,19 @@ class Evidence(NamedTuple):
     def needs(self, rate: float, size: float) -> int:
         return math.ceil(ALARMS / self.share(rate, size) - 1e-6)
 
-    def threshold(self, rate: float, size: float) -> float:
+    def thresholds(self, rate: float, sizes: Sequence[float]) -> list[float]:
         """A smaller gallery is a random part of this one, whose best image is the first rank that it holds."""
-        kept, (queries, ranks) = min(1.0, size / self.among), self.cosines.shape
-        reached = (1 - kept) ** np.arange(ranks)
-        chances = np.append(reached[:-1] * kept, reached[-1])
-        order = np.argsort(-self.cosines, axis=None)
-        # One more query than there is, as in conformal prediction: the next stranger may be the likest yet.
-        alarms = (1 + np.cumsum(chances[order % ranks])) / (queries + 1)
-        first_too_many = min(int(np.searchsorted(alarms, self.share(rate, size), "right")), len(order) - 1)
-        return float(self.cosines.flat[order[first_too_many]]) + 1e-6
+        order, (queries, ranks), found = np.argsort(-self.cosines, axis=None), self.cosines.shape, []
+        columns = order % ranks
+        for size in sizes:
+            kept = min(1.0, size / self.among)
+            reached = (1 - kept) ** np.arange(ranks)
+            chances = np.append(reached[:-1] * kept, reached[-1])
+            # One more query than there is, as in conformal prediction: the next stranger may be the likest yet.
+            alarms = (1 + np.cumsum(chances[columns])) / (queries + 1)
+            first_too_many = min(int(np.searchsorted(alarms, self.share(rate, size), "right")), len(order) - 1)
+            found.append(float(self.cosines.flat[order[first_too_many]]) + 1e-6)
+        return found
 
     def curve(self, rate: float) -> Curve:
         largest = self.among * max(1.0, math.log1p(-rate) / math.log1p(-ALARMS / self.sightings))
@@ -97,7 +102,7 @@ class Evidence(NamedTuple):
             gallery=self.gallery,
             pooled=self.pooled,
             sizes=sizes,
-            thresholds=[self.threshold(rate, size) for size in sizes],
+            thresholds=self.thresholds(rate, sizes),
             slope=float(np.mean(best[:-1] - best[-1])),
         )
 
@@ -129,12 +134,16 @@ def calibrated(evidence: Sequence[Evidence], rate: float, sizes: Mapping[str, in
 
 
 def manifest_evidence(items: Sequence[Item], model: Model) -> list[Evidence]:
-    """Search for each named person among the images of all the others."""
+    """Search for each named person among the images of all the others. People of the training set are left out."""
     named = [item for item in items if item.name is not None]
+    trained = _trained_on(model, [Path(item.label()) for item in named])
+    seen = {item.name for item in named if item.image in trained}
+    named = [item for item in named if item.name not in seen]
     names, people = np.unique([str(item.name) for item in named], return_inverse=True)
     if len(names) < PEOPLE:
         raise UsageError(
             f"Calibration needs the identities of {PEOPLE} people or more, and the manifest has {len(names)}."
+            + (f" Another {len(seen)} do not count, since the model trained on them. {UNSEEN}" if seen else "")
         )
     vectors = model.embed([item.image for item in named], modality=[item.modality for item in named])
     return evidence_of(named, vectors, torch.from_numpy(people))
@@ -171,7 +180,7 @@ def is_answers(path: Path) -> bool:
 def answers_evidence(path: Path, root: Path, modalities: Mapping[str, Modality], model: Model) -> list[Evidence]:
     """Take the random images whose best match, among all in `modalities` of the other modality, was someone else.
 
-    Those are the strangers who beat the right person, so they are liker than most, and the threshold errs high.
+    Those matches stand for a stranger's best one. Where the best match was right, the best stranger is not known.
     """
     # Another model's best matches are not this one's.
     own_model, rows = f"model-{model.digest}", read_rows(path, ("first", "second", "answer", "sample"))
@@ -188,8 +197,13 @@ def answers_evidence(path: Path, root: Path, modalities: Mapping[str, Modality],
     for pair in pairs:
         for image in (pair.first, pair.second):
             if image not in modalities:
-                raise UsageError(f"{pair.where}: {image} is not a training image of the run.")
+                raise UsageError(f"{pair.where}: {image} is not among the images of {root} that are reviewed.")
         directions.setdefault((modalities[pair.first], modalities[pair.second]), set()).add((pair.first, pair.second))
+    if _trained_on(model, [root / pair.first for pair in pairs]):
+        raise UsageError(
+            f"{path} is about images that the model trained on. {UNSEEN} "
+            "Review other people's crops: reidkit review RUN data.root=FOLDER."
+        )
     found = []
     for (query, gallery), own in directions.items():
         firsts, seconds = ([root / name for name in names] for names in zip(*sorted(own), strict=True))
@@ -197,3 +211,8 @@ def answers_evidence(path: Path, root: Path, modalities: Mapping[str, Modality],
         among = sum(each == gallery for each in modalities.values())
         found.append(Evidence(query, gallery, False, cosines[:, None].numpy(), among, len(own)))
     return found
+
+
+def _trained_on(model: Model, files: Sequence[Path]) -> set[Path]:
+    digests = set(model.trained_on)
+    return {file for file in files if file_digest(file) in digests}

@@ -109,7 +109,8 @@ class Gallery:
         if count * (64 if self._codes else 12) <= self.about.rows:
             rows = np.flatnonzero(allowed)
             return [rescored(self.vectors, query, rows, k) for query in queries.numpy()]
-        search, mask, found = self._scanner(len(queries), shortlist), None if count == self.about.rows else allowed, []
+        search, mask = self._scanner(len(queries), shortlist), None if count == self.about.rows else allowed
+        found: list[Ranking] = []
         for block in row_blocks(len(queries), 16 * k):
             cosines, best = search(queries[block], k, mask)
             found += zip(cosines.numpy(), best.numpy(), strict=True)

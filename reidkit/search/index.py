@@ -459,7 +459,7 @@ def _same_picture(catalogue: Catalogue, entry: Entry, taken: set[int]) -> tuple[
 def _rows_at(catalogue: Catalogue, places: Sequence[Place]) -> set[int]:
     """A place that is no stored path is taken for a folder, which costs one pass over the records."""
     rows, folders = set(), []
-    for place in map(os.fspath, places):
+    for place in (os.fspath(each) for each in places):
         if not place:
             raise UsageError("An empty path names no image.")
         if found := catalogue.at_path(place) or catalogue.at_path(str(Path(place).resolve())):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,7 +76,8 @@ def details(count: int, **given: Any) -> list[dict[str, Any]]:
             continue
         value = value.tolist() if hasattr(value, "tolist") else value
         single = isinstance(value, str | Time) or not isinstance(value, Iterable)
-        values = [as_time(each) if key == "time" else as_name(each, key) for each in ([value] if single else value)]
+        read = as_time if key == "time" else cache(partial(as_name, what=key))
+        values = list(map(read, [value] if single else value))
         if not single and len(values) != count:
             raise UsageError(f"There are {count} images and {len(values)} values of {key}. Give one, or one for each.")
         for fields, each in zip(found, values * count if single else values, strict=True):
