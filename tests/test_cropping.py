@@ -15,6 +15,7 @@ from PIL import Image
 
 from reidkit.data.cropping import crop, cutting, frames
 from reidkit.data.folder import Folder
+from reidkit.data.formats import read_image
 from reidkit.errors import UsageError
 from videos import write_video
 
@@ -39,7 +40,7 @@ def rows(root):
 
 
 def assert_shows(root, row, picture, box=BOX):
-    found, wanted = np.asarray(Image.open(root / row["path"]), float), picture[box[1] : box[3], box[0] : box[2]]
+    found, wanted = np.asarray(read_image(root / row["path"]), float), picture[box[1] : box[3], box[0] : box[2]]
     # A shift by one pixel gives over 3.
     assert found.shape == wanted.shape and np.abs(found - wanted).mean() < 2
 
@@ -242,3 +243,13 @@ def test_a_kill_at_any_file_operation_loses_nothing(tmp_path, clip, monkeypatch)
         if process.exitcode != -signal.SIGKILL:
             break
     assert moment > 15 and process.exitcode == 0
+
+
+def test_a_sixteen_bit_thermal_video_is_stretched_as_its_frames_would_be(tmp_path):
+    av, heat = pytest.importorskip("av"), 7000 + scene(1, grey=True)[..., 0].astype(np.uint16)
+    with av.open(tmp_path / "heat.mkv", "w") as container:
+        codec = (stream := container.add_stream("ffv1", rate=10)).codec_context
+        codec.height, codec.width, codec.pix_fmt = HEIGHT, WIDTH, "gray16le"
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(heat, format="gray16le")), *stream.encode()])
+    crop(tmp_path / "heat.mkv", mot(tmp_path / "boxes.txt", [1]), camera="gate", output=tmp_path)
+    assert_shows(tmp_path, rows(tmp_path)[0], np.asarray(read_image(Image.fromarray(heat))))
