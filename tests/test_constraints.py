@@ -30,10 +30,10 @@ def answers(root, *rows):
 
 
 def listed(constraints):
-    return [each.tolist() for each in constraints]
+    return [each.tolist() for each in constraints[:4]]
 
 
-def slow_partition(clusters, groups, named, different, junk, joins):
+def slow_partition(clusters, groups, named, different, junk, answered, joins):
     nodes = [
         None if j else ("g", g) if g >= 0 else ("c", c) if c >= 0 else None
         for c, g, j in zip(clusters, groups, junk, strict=True)
@@ -51,7 +51,10 @@ def slow_partition(clusters, groups, named, different, junk, joins):
     kept = [(c, g) for c, g, j in zip(clusters, groups, junk, strict=True) if not j]
     for c, g in sorted(set(kept), key=lambda pair: (-kept.count(pair), pair)):
         sizes = sum(each[0] == c for each in kept), sum(each[1] == g for each in kept)
-        if min(c, g) >= 0 and 2 * kept.count((c, g)) > min(sizes):
+        vouched = any(
+            said and not j and pair == [c, g] for *pair, j, said in zip(clusters, groups, junk, answered, strict=True)
+        )
+        if min(c, g) >= 0 and (vouched or 2 * kept.count((c, g)) > min(sizes)):
             unite(("c", c), ("g", g))
     allowed = [None not in (nodes[a], nodes[b]) and unite(nodes[a], nodes[b]) for a, b in joins]
     classes = [sets[node] if node else None for node in nodes]
@@ -68,10 +71,18 @@ def test_a_partition_matches_a_slow_one():
         different = [pair for pair in combinations(range(most_groups), 2) if rng.random() < 0.2]
         joins = [rng.sample(range(count), 2) for _ in range(5)]
         pairs = torch.tensor(different, dtype=torch.long).view(-1, 2)
-        known = Constraints(torch.tensor(groups), torch.tensor(named, dtype=torch.bool), pairs, torch.tensor(junk))
+        answered = [rng.random() < 0.1 for _ in range(count)]
+        flags = torch.tensor(junk), torch.tensor(answered)
+        known = Constraints(torch.tensor(groups), torch.tensor(named, dtype=torch.bool), pairs, *flags)
         partition = Partition(torch.tensor(clusters), known)
         found = [partition.join(*pair) for pair in joins], partition.labels().tolist()
-        assert found == slow_partition(clusters, groups, named, different, junk, joins), seed
+        assert found == slow_partition(clusters, groups, named, different, junk, answered, joins), seed
+
+
+def test_an_answer_of_same_joins_the_clusters_of_its_two_images():
+    said = torch.tensor([True, False, False] * 2)
+    known = Constraints.none(6)._replace(groups=said.long() - 1, named=torch.tensor([False]), answered=said)
+    assert Partition(torch.tensor([0, 0, 0, 1, 1, 1]), known).labels().tolist() == [0] * 6
 
 
 def test_tracks_differ_where_one_named_camera_sees_them_at_once(tmp_path):

@@ -96,7 +96,7 @@ def test_sysu_counts_people_and_drops_the_same_room():
         ({"gallery_cameras": [2]}, "No query has a match.*camera 2"),
         ({"gallery_cameras": None}, "needs query_cameras and gallery_cameras"),
         ({"gallery_ids": [1, 2]}, "gallery_ids must be 1 integers"),
-        ({"gallery_ids": ["ann"]}, "gallery_ids must be integers"),
+        ({"gallery_ids": ["ann"]}, "must be all integers or all text"),
         ({"protocol": "SYSU-MM01"}, "Did you mean 'sysu'"),
         ({"distance": np.zeros((1, 1))}, "either"),
         ({"gallery": np.ones((1, 3))}, "2 columns and gallery has 3"),

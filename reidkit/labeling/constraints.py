@@ -67,6 +67,7 @@ class _Knowledge:
         self.people = DisjointSets([False] * len(records))
         self.grouped: set[int] = set()
         self.junk: set[int] = set()
+        self.answered: set[int] = set()
         self.different: list[tuple[int, int]] = []
         self.identities: dict[int, str] = {}
         """The statement that gives each image its identity."""
@@ -96,6 +97,7 @@ class _Knowledge:
         for first, second, answer, where in read_pairs(path):
             answers[answer].append((find(first, where), find(second, where), f"{where} says {answer}"))
         for one, other, statement in answers["same"]:
+            self.answered.update((one, other))
             if not self._add_same(one, other, [statement]):
                 raise _contradiction(*self._why_named(one), statement, *self._why_named(other))
         for one, other, statement in answers["different"]:
@@ -140,6 +142,7 @@ class _Knowledge:
             torch.tensor([self.people.named[root] for root in numbers], dtype=torch.bool),
             torch.tensor(sorted(pair for pair in different if pair[0] >= 0), dtype=torch.long).view(-1, 2),
             torch.tensor(junk, dtype=torch.bool),
+            torch.tensor([row in self.answered for row in range(len(junk))], dtype=torch.bool),
         )
 
     def _add_same(self, one: int, other: int, statements: list[str]) -> bool:

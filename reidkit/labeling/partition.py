@@ -20,17 +20,20 @@ class Constraints(NamedTuple):
     """(pairs, 2): further groups that are not one person."""
     junk: Tensor
     """(N,): whether an image shows no one."""
+    answered: Tensor
+    """(N,): whether an answer of `same` names an image."""
 
     @classmethod
     def none(cls, count: int) -> "Constraints":
         nothing = torch.zeros(count, dtype=torch.bool)
-        return cls(torch.full((count,), -1), nothing[:0], torch.zeros(0, 2, dtype=torch.long), nothing)
+        return cls(torch.full((count,), -1), nothing[:0], torch.zeros(0, 2, dtype=torch.long), nothing, nothing)
 
 
 class Partition:
     """Starts from clusters, corrects them by the constraints, and joins them wherever no constraint forbids it.
 
-    A group joins a cluster if most of either lies in the other. All tensors are on the CPU.
+    A group joins a cluster if most of either lies in the other, or if an answer of `same` names an image in both.
+    All tensors are on the CPU.
     """
 
     def __init__(self, clusters: Tensor, constraints: Constraints) -> None:
@@ -43,9 +46,12 @@ class Partition:
 
         both = (clusters >= 0) & (groups >= 0)
         sizes = torch.cat([clusters[clusters >= 0], self._nodes[groups >= 0]]).bincount()
-        pairs, shared = torch.stack([clusters[both], self._nodes[both]]).unique(dim=1, return_counts=True)
+        overlaps = torch.stack([clusters[both], self._nodes[both]])
+        pairs, places, shared = overlaps.unique(dim=1, return_inverse=True, return_counts=True)
+        joined = 2 * shared > sizes[pairs].amin(dim=0)
+        joined[places[constraints.answered[both]]] = True
         order = shared.argsort(descending=True, stable=True)
-        for one, other in pairs.T[order[(2 * shared > sizes[pairs].amin(dim=0))[order]]].tolist():
+        for one, other in pairs.T[order[joined[order]]].tolist():
             self._people.unite(one, other)
 
     def join(self, one: int, other: int) -> bool:
