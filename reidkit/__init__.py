@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from reidkit.inference import Model
 
 __all__ = ["UsageError", "hookimpl", "load", "plugin_files", "train"]
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 hookimpl = pluggy.HookimplMarker("reidkit")
 

@@ -28,7 +28,7 @@ from reidkit.utils.device import Runtime
 from reidkit.utils.extras import import_extra
 from reidkit.utils.files import replacing, require_suffix
 
-EXTRA = "'reidkit[onnx]' or, if you have onnxruntime-gpu, only onnx and onnxscript"
+EXTRA = "reidkit's extra onnx or, if you have onnxruntime-gpu, only onnx and onnxscript"
 onnx, onnxruntime, onnxscript = (import_extra(name, EXTRA) for name in ("onnx", "onnxruntime", "onnxscript"))
 
 TOLERANCE = 5e-3

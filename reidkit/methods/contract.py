@@ -49,7 +49,7 @@ class Handover:
     assigner: Assigner | None = None
     """The chosen assigner. It is None under the assigners `none` and `truth`."""
     true_classes: Tensor | None = None
-    """Under the assigner `truth` only, this is the visible class of each infrared image, or -1."""
+    """Under the assigners `truth` and `file`, this is the visible class of each infrared image, or -1."""
     modalities: tuple[Modality, ...] = MODALITIES
     """The modalities that have training images."""
     constraints: Constraints | None = None

@@ -19,12 +19,14 @@ def notes_on(experiment: Experiment) -> Iterator[str]:
     first, second, needs = experiment.labeler_procedure, experiment.method, experiment.needs
     if first is None or not isinstance(second, Procedure):
         return
-    method, labeler = (f"{key}.name={experiment.config[key].name}" for key in ("method", "labeler"))
+    method, labeler, assigner = (
+        f"{key}.name={experiment.config[key].name}" for key in ("method", "labeler", "assigner")
+    )
     trained, true_links = isinstance(first, TrainedLabeler), isinstance(experiment.assigner, TrueAssigner)
     if needs.relabels and (trained or (true_links and not isinstance(experiment.labeler, LabelReader))):
         yield (
             f"{method} usually clusters each modality again every epoch. Under "
-            f"{labeler if trained else 'assigner.name=truth'} it keeps the first stage's pseudo-labels."
+            f"{labeler if trained else assigner} it keeps the first stage's pseudo-labels."
         )
     before, after = asdict(first.model), asdict(second.model)
     changed = [key for key in before if before[key] != after[key] and key not in TRAINING_ONLY]

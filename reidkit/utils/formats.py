@@ -118,6 +118,7 @@ RESULTS: Format[Fields] = Format("results", [_add_health_and_notes])
 LOG: Format[Fields] = Format("log")
 TABLE: Format[Fields] = Format("table")
 MODEL: Format[Fields] = Format("model", [_keep_input_size])
+CLIP: Format[Fields] = Format("clip")
 CHECKPOINT: Format[Fields] = Format("checkpoint")
 LABELS: Format[Fields] = Format("label", [_add_link])
 """A step takes one row's cells."""

@@ -22,12 +22,11 @@ from reidkit.data.spectrum import MIXED_PALETTES, MODALITY_OF, modality_of
 from reidkit.data.times import Time, parse_time
 from reidkit.errors import UsageError
 from reidkit.utils.files import held, read_json, remove_partial, write_json
-from reidkit.utils.formats import Fields, Format
+from reidkit.utils.formats import CLIP
 
 logger = logging.getLogger(__name__)
 
 Place = str | os.PathLike[str]
-CLIP: Format[Fields] = Format("clip")
 RECORD = "clip.json"
 DOUBTFUL_SHARE = 0.1
 """Up to this share of a clip's frames, or one, may be of unclear modality, as when a camera switches."""

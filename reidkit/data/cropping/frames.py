@@ -68,7 +68,7 @@ class Video:
     def __init__(self, path: Path, fps: float | None) -> None:
         if not path.is_file():
             raise UsageError(f"{path}: no such file or folder.")
-        av = import_extra("av", "'reidkit[video]'")
+        av = import_extra("av", "av, which is reidkit's extra video")
         self.path, self.fps, self.reformatter = path, fps, av.video.reformatter.VideoReformatter()
 
     def digest(self) -> str:
