@@ -98,5 +98,5 @@ def test_agreement_is_the_reciprocal_rank_of_the_original_match(infrared):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     monkeypatch.delitem(sys.modules, "reidkit.export")
-    with pytest.raises(UsageError, match=r"onnxruntime cannot be imported.*reidkit\[onnx\]"):
+    with pytest.raises(UsageError, match=r"onnxruntime cannot be imported.*extra onnx"):
         importlib.import_module("reidkit.export")

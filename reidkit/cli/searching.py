@@ -181,7 +181,7 @@ def _answers_evidence(args: Namespace, gallery: "Index") -> list["Evidence"]:
 
 
 def _serve(gallery: "Index", args: Namespace, options: Mapping[str, Any]) -> None:
-    from reidkit.search.index import Options
+    from reidkit.search.answering import Options
     from reidkit.search.lines import answer_line
 
     if args.page:

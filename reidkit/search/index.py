@@ -1,12 +1,9 @@
 """A gallery on disk, with the model that embedded it."""
 
-import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,56 +12,25 @@ import torch
 from torch import Tensor
 
 from reidkit.clustering.neighbours import Backend
-from reidkit.data import MODALITIES, Modality
-from reidkit.data.inputs import Boxes, Channels, Images, named_modality
+from reidkit.data.inputs import Boxes, Channels, Images
 from reidkit.data.times import Time
 from reidkit.data.walking import Place
 from reidkit.errors import UsageError, suggest
 from reidkit.inference import Model, model_file
 from reidkit.registry import Registry
-from reidkit.search.answers import Answer, Match, mark_file, match_of, reranked
+from reidkit.search.answering import EVERYTHING, Answerer, Options, stated_modality
+from reidkit.search.answers import Answer, Match, mark_file, match_of
 from reidkit.search.calibration import Calibration, Evidence, calibrated, manifest_evidence
 from reidkit.search.codes import Codes, is_coded
+from reidkit.search.finding import has_gone, rows_at, same_picture
 from reidkit.search.gallery import Gallery
 from reidkit.search.items import Item, Modalities, as_items, details, manifest_items, tracks_of
 from reidkit.search.selection import Filter, Moment, Names
-from reidkit.search.store import Catalogue, Entry, Store
+from reidkit.search.store import Entry, Store
 from reidkit.utils.arrays import Array, row_blocks, unit_rows
-from reidkit.utils.catalogue import hashed
 from reidkit.utils.device import Runtime
 from reidkit.utils.extras import import_faiss
 from reidkit.utils.files import file_digest
-
-logger = logging.getLogger(__name__)
-
-RERANKED = 200
-"""How many of a query's best matches are re-ranked, at least."""
-QUERIES_AT_ONCE = 256
-"""A writer waits for no more than these."""
-EVERYTHING = Filter()
-
-
-@dataclass(frozen=True)
-class Options:
-    """What every kind of search takes as keywords."""
-
-    top: int = 10
-    threshold: float | None = None
-    """Matches with a lower cosine are left out. By default it is the calibrated one, and -1 keeps them all."""
-    rerank: bool = False
-    within: str | None = None
-    """The modality to search, or any. By default it is the other one, if an image of that passes the filter."""
-    where: Filter = EVERYTHING
-    each_image: bool = False
-    """List every image. By default, a track appears once, as its best image."""
-
-    def __post_init__(self) -> None:
-        if self.top < 1:
-            raise UsageError(f"top must be at least 1, not {self.top}.")
-        if self.threshold is not None and not -1 <= self.threshold <= 1:
-            raise UsageError(f"threshold is a cosine, from -1 to 1, not {self.threshold}.")
-        if self.within not in (None, "any"):
-            _modality(self.within)
 
 
 class Index:
@@ -83,7 +49,7 @@ class Index:
         self._store, self._runtime, self._registry = Store(Path(folder)), Runtime.select(device, precision), registry
         self._gallery, self._opening = Gallery(self._store, self._runtime.device), threading.Lock()
         self._model: Model | None = None
-        self._warned: set[str] = set()
+        self._answer = Answerer(self._store, self._gallery)
         if model is not None:
             file = model_file(Path(model))
             if not (self._store.catalogue.exists() and self._store.model.exists()):
@@ -151,7 +117,11 @@ class Index:
 
         The further keywords are `camera`, `track`, `name` and `time`, as for `add`.
         """
-        words = [_modality(modality)] * len(paths) if isinstance(modality, str) else list(map(_modality, modality))
+        words = (
+            [stated_modality(modality)] * len(paths)
+            if isinstance(modality, str)
+            else list(map(stated_modality, modality))
+        )
         if not len(vectors) == len(paths) == len(set(paths)):
             raise UsageError(f"{len(vectors)} vectors need as many different paths, not {len(set(paths))}.")
         if len(words) != len(paths):
@@ -182,10 +152,10 @@ class Index:
                 rows = catalogue.rows("images", condition, *values).tolist()
             else:
                 places = [images] if isinstance(images, str | os.PathLike) else list(images)
-                rows = sorted(_rows_at(catalogue, places))
+                rows = sorted(rows_at(catalogue, places))
                 rows = np.intersect1d(rows, catalogue.rows("images", condition, *values)).tolist() if where else rows
             if missing:
-                rows = [row for row, entry in catalogue.at_rows(rows).items() if _has_gone(entry)]
+                rows = [row for row, entry in catalogue.at_rows(rows).items() if has_gone(entry)]
                 if rows and len(rows) == catalogue.about.images and images is None and not where:
                     raise UsageError(
                         "Every file is missing, as when a disk is not mounted. If they have moved, index their new "
@@ -254,7 +224,7 @@ class Index:
         for word in dict.fromkeys(item.modality for item in firsts):
             own = [place for place, item in enumerate(firsts) if item.modality == word]
             labels, pooled = [firsts[place].label() for place in own], [len(tracks[place]) > 1 for place in own]
-            answers.update(zip(own, self._answers(means[own], labels, pooled, word, chosen), strict=True))
+            answers.update(zip(own, self._answer(means[own], labels, pooled, word, chosen), strict=True))
         return [answers[place] for place in range(len(tracks))]
 
     def search_track(
@@ -264,7 +234,7 @@ class Index:
         chosen, (condition, _) = Options(**options), Filter(camera=camera, track=track).sql(None)
         with self._store.reading() as catalogue:
             found = catalogue.entries(f"{condition} ORDER BY record")
-            own = {row: each for row, each in found if modality is None or each.modality == _modality(modality)}
+            own = {row: each for row, each in found if modality is None or each.modality == stated_modality(modality)}
             if not own:
                 raise UsageError(f"The index has no track '{track}'{'' if camera is None else f' of camera {camera}'}.")
             if len(sources := {f"{each.camera} ({each.modality})" for each in own.values()}) > 1:
@@ -276,76 +246,15 @@ class Index:
         first = next(iter(own.values()))
         # A page shows the query's file, which must still be this track's.
         intact = (each.path for each in own.values() if "file" not in mark_file(match_of(each, 1, "seconds"), each))
-        return self._answers(mean, [next(intact, f"track {track}")], [len(own) > 1], first.modality, chosen, list(own))[
-            0
-        ]
+        label = next(intact, f"track {track}")
+        return self._answer(mean, [label], [len(own) > 1], first.modality, chosen, list(own))[0]
 
     def search_vectors(self, vectors: Array, *, modality: str | None = None, **options: Any) -> list[list[Match]]:
         """Return each row's best matches. Without their `modality`, the whole gallery is searched, uncalibrated."""
         chosen, queries = Options(**options), self._fitting(vectors)
-        word = None if modality is None else _modality(modality)
-        answers = self._answers(queries, [""] * len(queries), [False] * len(queries), word, chosen)
+        word = None if modality is None else stated_modality(modality)
+        answers = self._answer(queries, [""] * len(queries), [False] * len(queries), word, chosen)
         return [answer["matches"] for answer in answers]
-
-    def _answers(
-        self,
-        means: Tensor,
-        labels: list[str],
-        pooled: list[bool],
-        modality: Modality | None,
-        options: Options,
-        excluded: Sequence[int] = (),
-    ) -> list[Answer]:
-        """`means` are means of unit vectors, all of one modality."""
-        answers, gallery, queries = [], self._gallery, unit_rows(means, "vectors")
-        for start in range(0, len(queries), QUERIES_AT_ONCE):
-            block = queries[start : start + QUERIES_AT_ONCE]
-            with self._store.reading() as catalogue:
-                gallery.follow(catalogue)
-                masks = _searched(gallery.select(options.where), modality, options.within)
-                allowed = np.logical_or.reduce([np.zeros(gallery.about.rows, bool), *masks.values()])
-                allowed[list(excluded)] = False
-                if not allowed.any():
-                    self._warn("No image in the index passes the filters.")
-                    answers += [Answer(query=label, matches=[]) for label in labels[start : start + len(block)]]
-                    continue
-                wanted = max(options.top, RERANKED) if options.rerank else options.top
-                rankings = gallery.rank(block, wanted, allowed, grouped=not options.each_image)
-                for place, (cosines, rows) in enumerate(rankings, start):
-                    threshold = options.threshold
-                    if threshold is None and modality:
-                        threshold = self._threshold(modality, list(masks), pooled[place], float(means[place].norm()))
-                    scores = reranked(queries[place], gallery.vectors[rows]) if options.rerank else cosines
-                    order = np.argsort(-scores, kind="stable")
-                    order = order if threshold in (None, -1) else order[cosines[order].astype(float) >= threshold]
-                    entries, matches = catalogue.at_rows(rows[order[: options.top]].tolist()), []
-                    for rank in order[: options.top]:
-                        if (entry := entries.get(int(rows[rank]))) is None:
-                            raise UsageError(f"{self._store.catalogue} is damaged: an image has no record.")
-                        matches.append(mark_file(match_of(entry, float(scores[rank]), gallery.about.clock), entry))
-                        if options.rerank:
-                            matches[-1]["cosine"] = float(cosines[rank])
-                    answers.append(Answer(query=labels[place], matches=matches))
-                    if threshold is not None:
-                        answers[-1]["threshold"] = threshold
-        return answers
-
-    def _threshold(self, modality: Modality, searched: list[Modality], pooled: bool, length: float) -> float | None:
-        """A filter does not lower it, since the images that are left may be the ones most like the query."""
-        if (stored := self._gallery.about.calibration) is None:
-            return None
-        size, thresholds = sum(self._gallery.sizes[each] for each in searched), []
-        for each in searched:
-            if (curve := _calibration(stored).curve(modality, each, pooled)) is None:
-                self._warn(f"The index is not calibrated for {modality} queries among {each} images, so all match.")
-                return None
-            if size > curve.sizes[-1]:
-                self._warn(
-                    "The gallery has outgrown its calibration, so the threshold is extrapolated. Calibrate again."
-                )
-            # A track's cosine is the mean of its images', which strays less than one of them, over the mean's length.
-            thresholds.append(curve.at(size) if curve.pooled == pooled else min(1.0, max(0.0, curve.at(size)) / length))
-        return max(thresholds)
 
     def _add(self, named: list[tuple[str, Item]]) -> int:
         entries: list[Entry] = []
@@ -356,7 +265,7 @@ class Index:
         with self._store.reading() as catalogue:
             stored = self._store.vectors(catalogue.about) if catalogue.about.rows else vectors[:0]
             for entry, (_, item) in zip(wanted, named, strict=True):
-                if (earlier := _same_picture(catalogue, entry, moved)) is None:
+                if (earlier := same_picture(catalogue, entry, moved)) is None:
                     fresh[len(entries)] = item
                 else:
                     row, old = earlier
@@ -407,70 +316,6 @@ class Index:
             raise UsageError(f"This index holds vectors of width {width}, not {rows.shape[1]}.")
         return rows
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning("%s", message)
-
-
-_calibration = lru_cache(8)(Calibration.model_validate_json)
-
-
-def _modality(word: str) -> Modality:
-    if (modality := named_modality(word)) is None:
-        raise UsageError("Only images can tell their modality. Say visible or infrared in place of auto.")
-    return modality
-
 
 def _entry(path: str, item: Item, digest: str = "") -> Entry:
     return Entry(path, item.modality, digest, item.camera, item.track, item.name, item.time and item.time.seconds)
-
-
-def _searched(
-    masks: dict[Modality, np.ndarray], query: Modality | None, within: str | None
-) -> dict[Modality, np.ndarray]:
-    """Images of the query's own modality score higher whoever they show, and would crowd out the others."""
-    if within is None and query is not None:
-        return {name: mask for name, mask in masks.items() if name != query} or masks
-    chosen = MODALITIES if within in (None, "any") else [_modality(str(within))]
-    return {name: mask for name, mask in masks.items() if name in chosen}
-
-
-def _has_gone(entry: Entry) -> bool:
-    """A file that may not be looked at raises an error, and does not count as gone."""
-    return bool(entry.digest) and not Path(entry.path).exists()
-
-
-def _same_picture(catalogue: Catalogue, entry: Entry, taken: set[int]) -> tuple[int, Entry] | None:
-    """The row that already holds this file's vector: under its path, or under one from which it has moved."""
-    if not entry.digest:
-        return None
-    if (found := catalogue.at_path(entry.path)) and (found[1].digest, found[1].modality) == (
-        entry.digest,
-        entry.modality,
-    ):
-        return found
-    twins = catalogue.entries(
-        "digest = ? AND infrared = ? LIMIT 64", hashed(entry.digest), entry.modality == "infrared"
-    )
-    return next(((row, old) for row, old in twins if row not in taken and _has_gone(old)), None)
-
-
-def _rows_at(catalogue: Catalogue, places: Sequence[Place]) -> set[int]:
-    """A place that is no stored path is taken for a folder, which costs one pass over the records."""
-    rows, folders = set(), []
-    for place in (os.fspath(each) for each in places):
-        if not place:
-            raise UsageError("An empty path names no image.")
-        if found := catalogue.at_path(place) or catalogue.at_path(str(Path(place).resolve())):
-            rows.add(found[0])
-        elif Path(place).suffix.lower() == ".csv":
-            rows |= _rows_at(catalogue, [item.label() for item in manifest_items(Path(place))])
-        elif Path(place).is_file():  # It may have moved since it was added.
-            twins = catalogue.entries("digest = ?", hashed(file_digest(Path(place))))
-            rows.update(row for row, entry in twins if _has_gone(entry))
-        else:
-            folders.append(str(Path(place).resolve()).rstrip(os.sep) + os.sep)
-    if starts := tuple(folders):
-        rows.update(row for row, entry in catalogue.entries("1") if entry.path.startswith(starts))
-    return rows
