@@ -112,7 +112,8 @@ def test_the_wheel_holds_the_plugins_and_recipes_and_no_stray_package(tmp_path):
 
     code = "import reidkit.config as c\nfor layer in c.read_layers('projects/otla/sysu.yaml'): print(layer.source)"
     assert all(
-        list((tmp_path / "site/reidkit").glob(each)) for each in ("py.typed", "pages/*/*.html", "scaffold/*/*.jinja")
+        list((tmp_path / "site/reidkit").glob(each))
+        for each in ("py.typed", "reports/*/*.html", "reports/*/*.js", "scaffold/*/*.jinja")
     )
     sources = python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}).splitlines()
     assert len(sources) == 3 and all(each.startswith(str(tmp_path / "site" / "reidkit")) for each in sources)
@@ -125,5 +126,6 @@ def test_every_import_is_a_declared_dependency():
     names |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     outside = {name.partition(".")[0] for name in names if not name.startswith("reidkit")} - sys.stdlib_module_names
     project, providers = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"], packages_distributions()
-    declared = {each.partition(">")[0].replace("_", "-") for each in project["dependencies"]}
+    extras = [each for extra in ("onnx", "video") for each in project["optional-dependencies"][extra]]
+    declared = {each.partition(">")[0].replace("_", "-") for each in [*project["dependencies"], *extras]}
     assert len(outside) > 15 and {providers[name][0].lower().replace("_", "-") for name in outside} <= declared

@@ -1,7 +1,7 @@
 import hashlib
 import os
 import shutil
-from collections import Counter, namedtuple
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -190,6 +190,6 @@ def test_an_incomplete_benchmark_names_what_it_lacks(toy_root, regdb, tmp_path, 
 
 def test_the_fingerprint_is_that_of_stored_runs_whatever_a_record_gains(tmp_path):
     (tmp_path / "a.jpg").write_bytes(b"12345")
-    record = namedtuple("Longer", [*Record._fields, "track"])("a.jpg", 3, 1, "visible", "t7")
+    record = Record("a.jpg", 3, 1, "visible", track="t7", time=2.5)
     expected = hashlib.sha256(b"('a.jpg', 3, 1, 'visible', 5)").hexdigest()[:16]
     assert Dataset(tmp_path, [record], [], []).fingerprint() == expected

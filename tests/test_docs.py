@@ -14,8 +14,7 @@ from reidkit.cli.parser import parse
 from reidkit.config import read_layers, read_overrides, recipes, sections
 from reidkit.config.schema import options_of
 from reidkit.data.folder import Folder
-from reidkit.models import resnet18
-from support import OWN, QUICK, REPOSITORY, assert_near, load_imagenet, write_manifest
+from support import OWN, QUICK, REPOSITORY, assert_near, write_manifest
 from test_swift import TINY
 from videos import write_video
 
@@ -110,12 +109,6 @@ def test_the_example_manifest_reads(tmp_path):
 def test_the_clustering_example_runs():
     names = execute(blocks(text_of("library.md"), "python")[1])
     assert min(names["quality"].r_plq, names["scores"].mAP, names["reranked"].mAP) > 0.9
-
-
-def test_the_plain_pytorch_example_learns():
-    load_imagenet(resnet18())
-    names = execute(blocks(text_of("library.md"), "python")[2])
-    assert names["after"] > 1.5 * names["before"]
 
 
 def test_the_reference_names_real_functions_and_arguments():

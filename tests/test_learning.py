@@ -46,3 +46,9 @@ def test_shortened_otla_doubles_the_untrained_rank1_with_no_labels(tmp_path):
     untrained, trained = (stored[key][0]["rank1"] for key in ("untrained", "results"))
     assert untrained < 0.15 and trained > 2 * untrained
     assert stored["labels"]["visible/r_plq"] > log(tmp_path / "run")[0]["visible/r_plq"]
+
+
+def test_the_plain_pytorch_example_learns():
+    page = (REPOSITORY / "docs/library.md").read_text(encoding="utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[2], names := {})
+    assert names["after"] > 1.5 * names["before"]

@@ -205,7 +205,7 @@ def test_labels_are_previewed_corrected_and_fed_back(cli, crops, tmp_path):
     cli("train", *own, "labeler.name=file", "labeler.path=fixed.csv", "--output", "second")
     assert [results(tmp_path / "second")["labels"][f"{each}/clusters"] for each in ("visible", "infrared")] == [12, 12]
     cli("label", *own, "labeler.name=file", "labeler.path=fixed.csv")
-    assert "12 clusters" in (tmp_path / "runs/custom-folder-labels/labels.html").read_text()
+    assert "12 clusters" in (tmp_path / "runs/custom-bmil-labels/labels.html").read_text()
 
 
 def test_queries_with_no_match_are_counted_aloud(cli, crops):
@@ -214,7 +214,7 @@ def test_queries_with_no_match_are_counted_aloud(cli, crops):
         "\n".join(row for row in path.read_text().split() if not row.startswith("visible") or ",0009," not in row)
     )
     printed = cli("train", "--config", RECIPE, f"data.root={crops}", *QUICK, *OWN, "train.epochs=0").out
-    assert "Under infrared_to_visible, 2 queries are not scored" in printed and "Under visible" not in printed
+    assert "Under infrared_to_visible, 2 queries are not scored" in printed and printed.count("not scored") == 1
 
 
 def test_visible_images_alone_can_train(cli, crops, tmp_path):
