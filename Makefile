@@ -13,7 +13,7 @@ test: install
 	$(PYTEST) --dist loadfile
 
 test-recipes: install
-	$(PYTEST) tests/test_recipes.py tests/test_learning.py
+	$(PYTEST) --dist worksteal tests/test_learning.py tests/test_journey.py tests/test_recipes.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from reidkit.data.toy import write_toy
 from reidkit.registry import Registry
 from support import OWN, QUICK, TinyBackbone, write_regdb
 
-collect_ignore = ["test_recipes.py", "test_learning.py"]
+collect_ignore = ["test_recipes.py", "test_learning.py", "test_journey.py"]
 """The slow tier runs only when it is named, as `make test-recipes` does."""
 
 
