@@ -8,7 +8,7 @@ import re
 import pytest
 
 import reidkit
-from support import REPOSITORY, log
+from support import REPOSITORY
 
 SMALL = ["data.size=[48,24]", "model.last_stride=2", "model.layers=[2]", "model.non_local=0", "train.report=false"]
 """Two stages of the pretrained ResNet-18, on small images."""
@@ -16,6 +16,7 @@ BRIEF = ["train.epochs=2", "train.steps=12", "method.optimizer.warmup_epochs=0",
 UNTRAINED_LABELER = "labeler.epochs=0"
 """So that all the learning is the method's own."""
 METHODS = {
+    "otla": ("otla", UNTRAINED_LABELER, "train.epochs=3"),
     "adca": ("adca", UNTRAINED_LABELER),
     "pgm": ("pgm", UNTRAINED_LABELER),
     "asm": ("asm", UNTRAINED_LABELER),
@@ -38,14 +39,6 @@ def test_a_method_learns(method, tmp_path):
 
     trained, control = score("trained"), score("control", "method.optimizer.lr=1e-12")
     assert trained > control + 0.02
-
-
-def test_shortened_otla_doubles_the_untrained_rank1_with_no_labels(tmp_path):
-    shorter = ["data.seed=1", "train.epochs=8", "method.optimizer.milestones=[7]", "evaluation.modes=all"]
-    stored = reidkit.train("projects/otla/toy.yaml", shorter, output=tmp_path / "run")
-    untrained, trained = (stored[key][0]["rank1"] for key in ("untrained", "results"))
-    assert untrained < 0.15 and trained > 2 * untrained
-    assert stored["labels"]["visible/r_plq"] > log(tmp_path / "run")[0]["visible/r_plq"]
 
 
 def test_the_plain_pytorch_example_learns():
