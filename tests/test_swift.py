@@ -125,6 +125,11 @@ def test_fine_tuning_stays_only_if_the_held_out_classes_gain(swift, monkeypatch,
     assert kept or (quick / "labels.csv").read_text() == (whole / "labels.csv").read_text()
 
 
+def test_the_command_says_at_the_start_how_long_it_will_take(cli, crops):
+    printed = cli("train", "--config", "projects/swift/quick.yaml", f"data.root={crops}", *TINY)
+    assert "SWIFT takes about" in printed.err
+
+
 def test_a_quick_run_resumes_into_fine_tuning_and_exports(swift, registry, tmp_path):
     swift("run")
     assert "fine_tuned" in results(run := swift("run", epochs=1, resume=True))["notes"]

@@ -33,7 +33,8 @@ from reidkit_swift.reading import make_colour_blind, read_site, seconds_per_imag
 from reidkit_swift.site import Site, group_means
 from reidkit_swift.validation import held_out_separation, hold_out
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("reidkit.swift")
+"""Under the core's logger, whose notes the command shows."""
 
 SIZE, LAYERS = (128, 64), (2, 3)
 CPU_STEPS = (20, 80)
