@@ -14,6 +14,8 @@ from reidkit.options import Fraction, Kind, Natural, Positive
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+LUMA = (0.299, 0.587, 0.114)
+"""The shares of red, green and blue in brightness."""
 
 Parameters = dict[str, Tensor]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -22,7 +24,7 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 def luma(images: Tensor) -> Tensor:
     """Return the brightness of each pixel of (N, 3, H, W) RGB images."""
     red, green, blue = images.split(1, dim=1)
-    return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+    return (LUMA[0] * red).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
 class Flip(K.RandomHorizontalFlip):

@@ -42,7 +42,7 @@ Weights = tuple[float, ...]
 
 @dataclass(frozen=True)
 class Search:
-    """What the closed form chooses among. The defaults suit every set, and the keys serve ablations."""
+    """What the closed form chooses among. The keys serve ablations."""
 
     alignments: Annotated[tuple[Weight, ...], Field(min_length=1)] = (0.7, 0.0, 0.35, 1.05)
     """The shares of the locator's move. The first serves until there are labels."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from reidkit.augmentation import LUMA
 from reidkit.data import ImageSet
 from reidkit.inference import embed
 from reidkit.labeling import Constraints
@@ -17,7 +18,6 @@ from reidkit_swift.site import Site
 
 CHUNK = 2048
 """This many images' cells are held in float32 at a time."""
-LUMA = (0.299, 0.587, 0.114)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reidkit.augmentation import LUMA
 from reidkit.config import Experiment
 from reidkit.data import ImageSet
 from reidkit.inference import embed
@@ -19,7 +20,6 @@ from reidkit.models.weights import load_weights
 
 GRIDS = ((8, 1), (2, 2))
 """Stripes and quarters."""
-LUMA = (0.299, 0.587, 0.114)
 RESIDUALS, NUISANCES = 1024, 96
 CLUSTERED = 2000
 
