@@ -52,6 +52,24 @@ def centroids(features: Array, labels: Integers) -> Any:
     return like(features, F.normalize(sums[1:], dim=1))
 
 
+def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Return the mean of the rows of each group in range(count), which is zero for an empty group."""
+    groups = groups.to(values.device)
+    sizes = groups.bincount(minlength=count).clamp(min=1).view(-1, *[1] * (values.ndim - 1))
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, groups, values) / sizes
+
+
+def places_within(groups: Tensor) -> Tensor:
+    """Return each row's place among the rows of its group. The (N,) groups are numbered from 0."""
+    sizes = groups.bincount()
+    return groups.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[groups]
+
+
+def thinned(groups: Tensor, most: int) -> Tensor:
+    """Return a mask of at most this many rows of each group, evenly spaced, since neighbouring frames are alike."""
+    return places_within(groups) * most % groups.bincount()[groups] < most
+
+
 def least_typical(features: Tensor, labels: Tensor, centres: Tensor) -> Tensor:
     """Find the member of each cluster that is least like its centre. A tie goes to the first."""
     members = (labels >= 0).nonzero()[:, 0]

@@ -26,6 +26,7 @@ from reidkit.training import Method, Stage
 from reidkit.training.checkpoint import Checkpoint
 from reidkit.training.loop import Loop
 from reidkit.training.recording import Recording
+from reidkit.utils.arrays import evenly
 from reidkit.utils.device import Runtime
 
 __all__ = ["check_assigner", "check_labeler", "check_method", "check_plugin"]
@@ -147,7 +148,8 @@ def _handover(experiment: Experiment) -> Handover:
     labels = {each: renumber(TrueLabeler().read(dataset, each)) for each in MODALITIES}
 
     def dwindling(features: Tensor, samples: Samples) -> Tensor:
-        return labels[samples.modality].clamp(max=max(2, PEOPLE - 1 - next(calls) // 2))
+        known = labels[samples.modality]
+        return known[evenly(len(known), len(features))].clamp(max=max(2, PEOPLE - 1 - next(calls) // 2))
 
     handover = Handover({each: labels[each] for each in experiment.method.modalities}, labeler=dwindling)
     if isinstance(assigner, TrueAssigner):

@@ -88,3 +88,17 @@ def test_each_rows_modality_reaches_the_head_in_groups_and_in_a_mixed_batch(monk
     order = torch.randperm(8)
     apart = encoder.eval()(images[:5], images[5:]).embedding
     assert_near(encoder.mixed(images[order], order >= 5).embedding, apart[order])
+
+
+@pytest.mark.parametrize("two_stems", [False, True])
+def test_a_second_look_averages_each_map_with_that_of_a_larger_mirrored_copy(two_stems):
+    architecture = Architecture(layers=(1,), stripes=2, columns=2, neck="none", two_stems=two_stems, second_look=1.5)
+    encoder, images = Encoder(resnet18(), architecture).eval(), torch.randn(3, 3, 32, 16)
+
+    def maps(inputs):
+        return encoder.backbone(encoder.backbone.stem(inputs))[0]
+
+    other = maps(F.interpolate(images, scale_factor=1.5, mode="bilinear").flip(3)).flip(3)
+    cells = F.adaptive_avg_pool2d((maps(images) + F.interpolate(other, (8, 4), mode="bilinear")) / 2, 2)
+    assert_near(encoder(images).embedding, cells.permute(0, 2, 3, 1).flatten(1))
+    assert_near(encoder.mixed(images, torch.tensor([True, False, True])).embedding, encoder(images).embedding)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import reidkit
 from reidkit import runs
 from reidkit.clustering import mutual_links, near_duplicates
+from reidkit.evaluation import label_agreement
 from reidkit.export import export_onnx
 from reidkit.labeling import Constraints
 from reidkit.models import DiscriminantHead, resnet18
@@ -15,6 +16,7 @@ from reidkit.models.discriminant import cell_masks
 from reidkit.testing import check_method
 from reidkit_swift import AdaptiveDbscan, method
 from reidkit_swift.alignment import move_boxes
+from reidkit_swift.closed_form import _choose_neighbourhood
 from reidkit_swift.discriminant import Sample
 from reidkit_swift.linking import label
 from reidkit_swift.reading import make_colour_blind
@@ -77,6 +79,17 @@ def people_in(*cameras):
 def test_a_person_is_one_class_across_cameras_and_modalities():
     people, labels, _ = people_in(range(20), range(20), range(20))
     assert (people[:, None] == people).equal(labels[:, None] == labels)
+
+
+def test_the_neighbourhood_widens_until_a_persons_pieces_are_one_class():
+    # Each person has five poses in each modality, and twelve images of each pose.
+    people, infrared = torch.arange(2400) // 60 % 20, torch.arange(2400) >= 1200
+    poses = torch.randn(200, 64).repeat_interleave(12, dim=0)
+    features = F.normalize(torch.randn(20, 64)[people] + 0.45 * poses + 0.8 * torch.randn(2400, 64))
+    site, frames = Site(features, infrared, infrared.long(), Constraints.none(2400)), torch.arange(2400)
+    assert label(features, frames, site, AdaptiveDbscan()).labels.max() > 80
+    labels = _choose_neighbourhood(features, frames, site, AdaptiveDbscan())[1].labels
+    assert label_agreement(people, labels) > 0.95
 
 
 def test_few_links_are_made_between_people_who_are_in_one_modality():

@@ -4,6 +4,7 @@ data:
   size: [256, 128]
 method:
   name: swift
+  model: {second_look: 1}
   optimizer: {lr: 1e-4}
   sampler: {batch_size: 64, instances: 4}
   view: [random_sensor, pad_crop, flip, normalize, erase]

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reidkit.labels import group_means
 from reidkit.models import DiscriminantHead
-from reidkit_swift.site import Site, evenly, group_means
+from reidkit.utils.arrays import evenly
+from reidkit_swift.site import Site
 
 COPIES = 1000
 MOST_MOVE = (0.25, 0.25, 0.15)

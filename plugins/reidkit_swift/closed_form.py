@@ -17,6 +17,7 @@ from reidkit.labeling import Labeler
 from reidkit.labels import cluster_count
 from reidkit.models import DiscriminantHead
 from reidkit.options import Fraction, Natural, Weight
+from reidkit.utils.arrays import evenly
 from reidkit_swift.alignment import MovedCopies, fit_locator, set_alignment
 from reidkit_swift.discriminant import (
     MOST_COMPARED,
@@ -29,10 +30,10 @@ from reidkit_swift.discriminant import (
     set_stripes,
 )
 from reidkit_swift.linking import AdaptiveDbscan, Labeling, centre_cameras, label, silhouette
-from reidkit_swift.site import Site, evenly
+from reidkit_swift.site import Site
 
 LINKING_WIDTH = 192
-NEIGHBOURHOODS = (2 / 3, 1, 5 / 3, 8 / 3)
+NEIGHBOURHOODS = (2 / 3, 1, 5 / 3, 8 / 3, 4, 6)
 CLEARLY, FEWEST_KEPT = 1.05, 0.5
 """A wider neighbourhood must raise the silhouette by this factor, and beyond k1 keep this share of the classes."""
 LAYER_WEIGHTS = (1.0, 0.5)
@@ -143,11 +144,17 @@ def _choose_neighbourhood(features: Tensor, frames: Tensor, site: Site, labeler:
         found = label(features, frames, site, wider)
         score = silhouette(features, found.labels, site)
         if tried and tried[-1][2] > 0:
-            kept = cluster_count(found.labels) / cluster_count(tried[-1][1].labels)
-            if score < CLEARLY * tried[-1][2] or (kept < FEWEST_KEPT and wider.k1 > labeler.k1):
+            _, narrower, least = tried[-1]
+            if score < CLEARLY * least or (wider.k1 > labeler.k1 and _melted(narrower, found)):
                 break
         tried.append((wider, found, score))
     return max(tried, key=lambda each: each[2])[:2]
+
+
+def _melted(narrower: Labeling, wider: Labeling) -> bool:
+    """Whether most classes are gone, with none of the clearer links that joining a person's pieces would give."""
+    clearer = wider.evidence > narrower.evidence or wider.shared > narrower.shared
+    return not clearer and cluster_count(wider.labels) < FEWEST_KEPT * cluster_count(narrower.labels)
 
 
 def _choose_alignment(

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.labels import cluster_count
+from reidkit.labels import cluster_count, group_means, thinned
 from reidkit.models import DiscriminantHead
 from reidkit.models.discriminant import CELLS, COLUMNS, ROWS, cell_masks
-from reidkit_swift.site import Site, evenly, group_means
+from reidkit.utils.arrays import evenly
+from reidkit_swift.site import Site
 
 GAP_WEIGHT = 0.5
 """Of the differences between a person's visible and infrared means, beside the scatter within their class."""
@@ -31,11 +32,9 @@ class Sample(NamedTuple):
     @classmethod
     def draw(cls, head: DiscriminantHead, site: Site, labels: Tensor, most: int = MOST_IMAGES) -> "Sample":
         """Take a few images of each class from each domain, and then an even share of the classes."""
-        keys, order = (labels * (site.domains.max() + 1) + site.domains).where(labels >= 0, -1).sort(stable=True)
-        _, runs, sizes = keys.unique_consecutive(return_inverse=True, return_counts=True)
-        places = torch.arange(len(keys)) - (sizes.cumsum(0) - sizes)[runs]
-        each = max(FEWEST_EACH, most // len(sizes))
-        rows = order[(keys >= 0) & (places * each % sizes[runs] < each)]
+        rows = (labels >= 0).nonzero()[:, 0]
+        keys, groups = (labels * (site.domains.max() + 1) + site.domains)[rows].unique(return_inverse=True)
+        rows = rows[thinned(groups, max(FEWEST_EACH, most // len(keys)))]
         classes = labels[rows].unique()
         rows = rows[torch.isin(labels[rows], classes[evenly(len(classes), max(2, len(classes) * most // len(rows)))])]
         aligned = torch.cat([head.align(*block) for block in site.blocks(rows, head.means.device)])

@@ -12,10 +12,10 @@ from reidkit.clustering import Links, mutual_links
 from reidkit.clustering.linking import CLEAR_MARGIN, beyond_chance
 from reidkit.data import MODALITIES
 from reidkit.labeling import Dbscan, FixedLabels, Labeler, Partition, Samples, call_labeler
-from reidkit.labels import centroids, cluster_count
+from reidkit.labels import centroids, cluster_count, group_means
 from reidkit.options import Count, Radius
 from reidkit.utils.arrays import dot_products, row_blocks
-from reidkit_swift.site import Site, group_means
+from reidkit_swift.site import Site
 
 LEAST_MARGIN, LEAST_MARGIN_ALONE = 0.5, 2.0
 """For a link between domains that have people in common, and between those that may have none."""
@@ -37,7 +37,7 @@ class Labeling(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class AdaptiveDbscan(Dbscan):
-    """DBSCAN on the Jaccard distance, for which SWIFT tries neighbourhoods from 2/3 to 8/3 of `k1` and `k2`."""
+    """DBSCAN on the Jaccard distance, for which SWIFT tries neighbourhoods from 2/3 to 6 times `k1` and `k2`."""
 
     k1: Count = 12
     k2: Count = 3

@@ -14,23 +14,23 @@ from torch import Tensor, nn
 from reidkit.augmentation import Erase, Flip, Normalize, PadCrop, View
 from reidkit.data import MODALITIES, Modality
 from reidkit.labeling import ConstraintOptions, Constraints
-from reidkit.labels import cluster_count, require_clusters
+from reidkit.labels import cluster_count, group_means, require_clusters
 from reidkit.memories import ClusterMemory
 from reidkit.methods import Handover, Needs
 from reidkit.methods.cluster_contrast import MemoryOptions, SelfTraining
-from reidkit.models import Architecture, DiscriminantHead
+from reidkit.models import Architecture, DiscriminantHead, Encoder
 from reidkit.optim import AdamW, CosineSchedule, Optimizer
 from reidkit.options import Size
 from reidkit.samplers import CrossCameraSampler, Sampler, draw_images
 from reidkit.training import Batch, Draw, Labelled, Method, Output, Plan, Procedure, Stage, Terms
 from reidkit.training.estimate import duration
-from reidkit.utils.distributed import alone
+from reidkit.utils.distributed import alone, current_world
 from reidkit_swift import closed_form
 from reidkit_swift.alignment import COPIES
 from reidkit_swift.augmentation import RandomSensor
 from reidkit_swift.closed_form import Choices, Search
-from reidkit_swift.reading import make_colour_blind, read_site, seconds_per_image
-from reidkit_swift.site import Site, group_means
+from reidkit_swift.reading import cell_reader, make_colour_blind, read_moved_copies, read_site, seconds_per_image
+from reidkit_swift.site import Site
 from reidkit_swift.validation import held_out_separation, hold_out
 
 logger = logging.getLogger("reidkit.swift")
@@ -47,7 +47,7 @@ class SWIFT(Method):
     @dataclass(frozen=True, kw_only=True)
     class Options(Procedure):
         size: Size = SIZE
-        model: Architecture = Architecture(layers=LAYERS, projection=512, neck="none")
+        model: Architecture = Architecture(layers=LAYERS, projection=512, neck="none", second_look=1.5)
         search: Search = Search()
         constraints: ConstraintOptions = ConstraintOptions()
         optimizer: Optimizer = AdamW(
@@ -85,7 +85,7 @@ class SWIFT(Method):
         count = sum(map(len, self.images.values()))
         self.constraints = handover.constraints or Constraints.none(count)
         self.classes = nn.Buffer(torch.full((2, count), -1))
-        """Every image's pseudo-label, in one numbering for both modalities, before and after fine-tuning."""
+        """Every image's pseudo-label, in one numbering for both modalities, from the first fit and from the last."""
         self.choices = nn.Buffer(torch.zeros(2, len(Choices._fields)))
         self.kept = nn.Buffer(torch.tensor(0))
         """Which of the two stands."""
@@ -109,7 +109,7 @@ class SWIFT(Method):
         if "infrared" in self.images:
             make_colour_blind(self.encoder.backbone)
         self._announce()
-        self._site = self._fit(0)
+        self._site = self._fit(0, cell_reader(self.encoder, glance=True))
         require_clusters(self.classes[0], "training")
         self.untuned.load_state_dict(self.encoder.state_dict())
 
@@ -142,16 +142,12 @@ class SWIFT(Method):
     @torch.no_grad()
     def finish(self) -> None:
         self._site = None
-        if self.epochs == 0:
-            return
-        site = self._fit(1)
-        self.separation[1] = held_out_separation(self.head, site, self.classes[0].cpu(), self.taught.cpu() < 0)
-        before, after = self.separation.tolist()
-        self.kept.fill_(after > before and cluster_count(self.classes[1]) >= 2)
-        if not self.kept:
-            self.encoder.load_state_dict(self.untuned.state_dict())
-        outcome = "kept" if self.kept else "undone"
-        logger.info("Fine-tuning took the held-out classes' d' from %.2f to %.2f, and is %s.", before, after, outcome)
+        if self.epochs:
+            self._judge_tuning()
+        if self._tuning_helped or self.encoder.architecture.second_look:
+            self._fit(1, cell_reader(self.encoder))
+            if not self.kept.fill_(cluster_count(self.classes[1]) >= 2):
+                self.encoder.load_state_dict(self.untuned.state_dict())
 
     def labels(self) -> Mapping[Modality, Tensor]:
         return {modality: _compact(labels) for modality, labels in self._by_modality(self.classes[self.kept]).items()}
@@ -167,20 +163,29 @@ class SWIFT(Method):
         for layer, pool in zip(self.encoder.chosen, self.head.poolings, strict=True):
             notes[f"layer_{layer}_weight"] = float(pool.weight)
         before, after = self.separation.tolist()
-        return notes | (
-            {"held_out_before": before, "held_out_after": after, "fine_tuned": int(self.kept)} if self.epochs else {}
-        )
+        if self.epochs:
+            notes |= {"held_out_before": before, "held_out_after": after}
+            notes["fine_tuned"] = int(self.kept * self._tuning_helped)
+        return notes
+
+    @property
+    def _tuning_helped(self) -> bool:
+        return bool(self.separation[1] > self.separation[0])
 
     def _announce(self) -> None:
-        """A step costs about three passes over its batch, and a fit about half a pass over the images."""
+        """A step costs about three glances at its batch."""
         count, steps = len(self.taught), self.epochs * (self.default_steps or 0)
         batch = getattr(self.options.sampler, "batch_size", 16) * len(self.images)
-        passes = (1.5 * count + min(count, COPIES)) * (2 if steps else 1) + 3 * steps * batch
-        seconds = passes * seconds_per_image(self.encoder, self.images["visible"])
+        read, look = count + min(count, COPIES), self.encoder.architecture.second_look
+        glances = read + (3 * steps * batch + count if steps else 0) + (read * (1 + look**2) if steps or look else 0)
+        seconds = glances * seconds_per_image(cell_reader(self.encoder, glance=True), self.images["visible"])
         logger.info("SWIFT takes about %s, with %d steps of fine-tuning.", duration(seconds), steps)
 
-    def _fit(self, turn: int) -> Site:
-        site, copies = read_site(self.encoder, list(self.images.values()), self.constraints)
+    def _read(self, reader: Encoder) -> Site:
+        return read_site(reader, list(self.images.values()), self.constraints)
+
+    def _fit(self, turn: int, reader: Encoder) -> Site:
+        site, copies = self._read(reader), read_moved_copies(reader, list(self.images.values()))
         with alone():
             self.classes[turn], choices = closed_form.fit(self.head, site, copies, self.labeler, self.options.search)
         self.choices[turn] = torch.tensor(choices)
@@ -189,7 +194,7 @@ class SWIFT(Method):
     @torch.no_grad()
     def _prepare_tuning(self) -> None:
         # A finished run of no epochs may be resumed with some.
-        site = self._site or read_site(self.encoder, list(self.images.values()), self.constraints)[0]
+        site = self._site or self._read(cell_reader(self.encoder, glance=True))
         self._site, head, labels = None, self.head, self.classes[0].cpu()
         self.taught.copy_(taught := labels.masked_fill(hold_out(site, labels), -1))
         self.separation[0] = held_out_separation(head, site, labels, taught < 0)
@@ -200,6 +205,15 @@ class SWIFT(Method):
                 features = torch.cat([F.normalize(each @ head.projection, dim=1) for each in blocks])
                 memory.reset(F.normalize(group_means(features, taught[rows], len(memory.bank)), dim=1))
                 memory.active.zero_()[self.taught[rows]] = True
+
+    def _judge_tuning(self) -> None:
+        site = self._read(cell_reader(self.encoder, glance=True))
+        self.separation[1] = held_out_separation(self.head, site, self.classes[0].cpu(), self.taught.cpu() < 0)
+        current_world().broadcast_([self.separation])  # What follows is shared, so all must take the same turn.
+        if not self._tuning_helped:
+            self.encoder.load_state_dict(self.untuned.state_dict())
+        message = "Fine-tuning took the held-out classes' d' from %.2f to %.2f, and is %s."
+        logger.info(message, *self.separation.tolist(), "kept" if self._tuning_helped else "undone")
 
     def _by_modality(self, values: Tensor) -> dict[Modality, Tensor]:
         return dict(zip(self.images, values.split([len(each) for each in self.images.values()]), strict=True))

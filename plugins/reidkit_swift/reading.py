@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -36,28 +37,41 @@ def seconds_per_image(encoder: Encoder, images: ImageSet) -> float:
     return (time.perf_counter() - began) / len(few)
 
 
-def read_site(encoder: Encoder, sets: Sequence[ImageSet], constraints: Constraints) -> tuple[Site, MovedCopies]:
-    """Return the cells of the training images, and those of moved copies of some."""
-    reader, sizes = copy.copy(encoder), [len(images) for images in sets]
+def cell_reader(encoder: Encoder, *, glance: bool = False) -> Encoder:
+    """Return a view of the encoder whose embedding is its cells. A `glance` leaves out the second look."""
+    reader = copy.copy(encoder)
     reader._modules = {**encoder._modules, "pooling": _Cells(encoder.head), "centring": None, "neck": nn.Identity()}
-    cells = torch.empty(sum(sizes), reader.width, dtype=torch.float16)
-    infrared = torch.cat([torch.full((len(images),), images.modality == "infrared") for images in sets])
-    cameras = (2 * torch.cat([images.cameras for images in sets]) + infrared).unique(return_inverse=True)[1]
-    (rows, moves), copies, start = draw_moves(len(cells)), [], 0
+    reader.architecture = replace(encoder.architecture, second_look=0) if glance else encoder.architecture
+    return reader
 
-    def read(pixels: Tensor, like: ImageSet) -> Tensor:
-        return embed(reader, ImageSet(pixels, like.cameras[:0], like.modality, like.device)).half().cpu()
 
+def read_site(reader: Encoder, sets: Sequence[ImageSet], constraints: Constraints) -> Site:
+    """Return the cells of the training images."""
+    cells, start = torch.empty(sum(map(len, sets)), CELLS, reader.width // CELLS, dtype=torch.float16), 0
     for images in sets:
         for pixels in images.pixels.split(CHUNK):
-            cells[start : start + len(pixels)] = read(pixels, images)
-            if (own := (rows >= start) & (rows < start + len(pixels))).any():
-                originals = pixels[(rows[own] - start).to(pixels.device)].permute(0, 3, 1, 2).float()
-                moved = move_boxes(originals, moves[own].to(pixels.device)).round().byte()
-                copies.append(read(moved.permute(0, 2, 3, 1).contiguous(), images))
+            cells[start : start + len(pixels)] = _read(reader, pixels, images)
             start += len(pixels)
-    site = Site(cells.unflatten(1, (CELLS, -1)), infrared, cameras, constraints)
-    return site, MovedCopies(rows, moves, torch.cat(copies).unflatten(1, (CELLS, -1)))
+    infrared = torch.cat([torch.full((len(images),), images.modality == "infrared") for images in sets])
+    cameras = (2 * torch.cat([images.cameras for images in sets]) + infrared).unique(return_inverse=True)[1]
+    return Site(cells, infrared, cameras, constraints)
+
+
+def read_moved_copies(reader: Encoder, sets: Sequence[ImageSet]) -> MovedCopies:
+    """Return the cells of some training images whose boxes were moved at random."""
+    (rows, moves), cells, start = draw_moves(sum(map(len, sets))), [], 0
+    for images in sets:
+        if (own := (rows >= start) & (rows < start + len(images))).any():
+            originals = images.pixels[(rows[own] - start).to(images.pixels.device)].permute(0, 3, 1, 2).float()
+            moved = move_boxes(originals, moves[own].to(originals.device)).round().byte()
+            cells.append(_read(reader, moved.permute(0, 2, 3, 1).contiguous(), images))
+        start += len(images)
+    return MovedCopies(rows, moves, torch.cat(cells))
+
+
+def _read(reader: Encoder, pixels: Tensor, like: ImageSet) -> Tensor:
+    rows = embed(reader, ImageSet(pixels, like.cameras[:0], like.modality, like.device))
+    return rows.half().cpu().unflatten(1, (CELLS, -1))
 
 
 class _Cells(Head):

@@ -29,15 +29,3 @@ class Site(NamedTuple):
     def blocks(self, rows: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the cells and the infrared mask of these rows, a few at a time."""
         return ((self.cells[block].to(device), self.infrared[block].to(device)) for block in rows.split(BLOCK))
-
-
-def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
-    """Return the mean of the rows of each group in range(count), which is zero for an empty group."""
-    groups = groups.to(values.device)
-    sizes = groups.bincount(minlength=count).clamp(min=1).view(-1, *[1] * (values.ndim - 1))
-    return values.new_zeros(count, *values.shape[1:]).index_add_(0, groups, values) / sizes
-
-
-def evenly(count: int, most: int) -> Tensor:
-    """Return up to `most` rows, spread evenly over range(count)."""
-    return torch.arange(min(count, most)) * count // min(count, most)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from reidkit.labels import cluster_count
 from reidkit.models import DiscriminantHead
+from reidkit_swift.alignment import set_alignment
 from reidkit_swift.discriminant import MOST_COMPARED, Sample, fit_pooling, fit_projection
 from reidkit_swift.site import Site
 
@@ -25,7 +26,8 @@ def held_out_separation(head: DiscriminantHead, site: Site, labels: Tensor, held
     others, own = labels.masked_fill(held_out, -1), labels.masked_fill(~held_out, -1)
     if min(cluster_count(others), len(own.unique()) - 1) < 2:
         return 0.0
-    fit_pooling(head := copy.deepcopy(head), sample := Sample.draw(head, site, others))
+    set_alignment(head := copy.deepcopy(head), site, head.locator)
+    fit_pooling(head, sample := Sample.draw(head, site, others))
     fit_projection(head, sample)
     sample = Sample.draw(head, site, own, MOST_COMPARED)
     features = torch.nn.functional.normalize(head.describe(sample.aligned) @ head.projection, dim=1)

@@ -2,11 +2,13 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from reidkit.errors import UsageError
@@ -52,10 +54,14 @@ class Architecture:
     """Whether each modality's running mean is subtracted before the BNNeck."""
     projection: Natural = 0
     """If set, a `DiscriminantHead` of this width takes the place of pooling. The method has to fit it."""
+    second_look: Annotated[float, Field(ge=0, le=4)] = 0.0
+    """If set, evaluation also looks at a mirrored copy of this many times the size, and averages the maps."""
 
     def __post_init__(self) -> None:
         if self.bn_group_size == 1:
             raise ValueError("bn_group_size must be at least 2, or 0 for the whole batch.")
+        if 0 < self.second_look < 0.5:
+            raise ValueError("second_look must be at least 0.5, or 0 for none.")
         if len(set(self.layers)) < len(self.layers):
             raise ValueError("layers must not name a layer twice.")
 
@@ -177,19 +183,34 @@ class Encoder(nn.Module):
 
         No shape depends on the mask, so this can be exported. In exchange, each image passes through both stems.
         """
-        with self._autocast(images):
-            stem = self.backbone.stem(images)
-            if self.architecture.two_stems:
-                stem = self.backbone.infrared_stem(images).where(infrared[:, None, None, None], stem)
-        return Features(*self._embed(self._from_stem(stem, infrared)[0], infrared), [])
+
+        def stem(images: Tensor) -> Tensor:
+            maps = self.backbone.stem(images)
+            if not self.architecture.two_stems:
+                return maps
+            return self.backbone.infrared_stem(images).where(infrared[:, None, None, None], maps)
+
+        return Features(*self._embed(self._describe(stem, [images], infrared)[0], infrared), [])
 
     def _autocast(self, inputs: Tensor) -> torch.autocast:
         # A cached cast of the weights would go stale in a replayed CUDA graph.
         return torch.autocast(inputs.device.type, self.half_type, enabled=self.bf16, cache_enabled=False)
 
-    def _from_stem(self, stem: Tensor, infrared: Tensor, levels: bool = False) -> list[Tensor]:
-        with self._autocast(stem):
-            maps = [stem, *self.backbone(stem)][-len(self.backbone.widths) :]
+    def _describe(
+        self, stem: Callable[..., Tensor], batches: list[Tensor], infrared: Tensor, levels: bool = False
+    ) -> list[Tensor]:
+        """Run the backbone and the head. `stem` takes the batches, and returns one tensor for all of them."""
+
+        def look(batches: list[Tensor]) -> list[Tensor]:
+            with self._autocast(batches[0]):
+                first = stem(*batches)
+                return [first, *self.backbone(first)][-len(self.backbone.widths) :]
+
+        maps = look(batches)
+        if (scale := self.architecture.second_look) and not self.training:
+            others = look([_mirrored(each, [round(scale * side) for side in each.shape[2:]]) for each in batches])
+            for place in self.chosen:
+                maps[place] = (maps[place].float() + _mirrored(others[place].float(), maps[place].shape[2:])) / 2
         return [self.head([maps[place] for place in self.chosen], infrared), *map(average, maps[:-1] if levels else ())]
 
     def _embed(self, pooled: Tensor, infrared: Tensor, source: bool = False) -> tuple[Tensor, Tensor]:
@@ -204,14 +225,14 @@ class Encoder(nn.Module):
         self.grouping.sizes, self.grouping.source = group_sizes(shares), source
         for index, share in zip(modalities, shares, strict=True):
             self.stem_groupings[index].sizes, self.stem_groupings[index].source = share, source
-        with self._autocast(batches[0]):
-            if self.architecture.two_stems:
-                stem = interleave(
-                    [self._stems()[index](each) for index, each in zip(modalities, batches, strict=True)], shares
-                )
-            else:
-                stem = self.backbone.stem(interleave(batches, shares))
-        return self._from_stem(stem, _infrared_rows(modalities, shares, stem.device), levels)
+
+        def stem(*batches: Tensor) -> Tensor:
+            if not self.architecture.two_stems:
+                return self.backbone.stem(interleave(batches, shares))
+            pairs = zip(modalities, batches, strict=True)
+            return interleave([self._stems()[index](each) for index, each in pairs], shares)
+
+        return self._describe(stem, batches, _infrared_rows(modalities, shares, batches[0].device), levels)
 
     def _pool_together(
         self, modalities: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
@@ -231,6 +252,10 @@ class Encoder(nn.Module):
 
     def _stems(self) -> tuple[nn.Module, nn.Module]:
         return self.backbone.stem, self.backbone.infrared_stem
+
+
+def _mirrored(maps: Tensor, size: Sequence[int]) -> Tensor:
+    return F.interpolate(maps.flip(3), tuple(size), mode="bilinear")
 
 
 def _infrared_rows(modalities: Sequence[int], shares: Shares, device: torch.device) -> Tensor:

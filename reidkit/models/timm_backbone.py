@@ -61,7 +61,7 @@ class TimmBackbone(Backbone):
         class_token, batch_norm = _traits(variant, tuple((arguments or {}).items()))
         tokens = "both" if class_token else "patches"
         # GeM drops negative activations, which most of these models have.
-        model = {"pooling": "average", "tokens": tokens, "two_stems": False, "non_local": 0}
+        model = {"pooling": "average", "tokens": tokens, "two_stems": False, "non_local": 0, "second_look": 0.0}
         optimizer = {} if batch_norm else FINE_TUNING
         return {f"model.{key}": model[key] for key in model} | {f"optimizer.{key}": optimizer[key] for key in optimizer}
 

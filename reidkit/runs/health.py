@@ -17,11 +17,12 @@ from reidkit.data.formats import read_image
 from reidkit.evaluation import evaluate
 from reidkit.evaluation.health import judge
 from reidkit.inference import embed
-from reidkit.labels import centroids, cluster_count, commonest
+from reidkit.labels import centroids, cluster_count, commonest, places_within
 from reidkit.models import Encoder
 from reidkit.runs.inputs import Inputs
-from reidkit.runs.witness import Side, evenly, own_clusters, whitened_centroids, witness
+from reidkit.runs.witness import Side, own_clusters, whitened_centroids, witness
 from reidkit.training import Method
+from reidkit.utils.arrays import evenly
 from reidkit.utils.distributed import alone
 from reidkit.utils.files import read_description
 
@@ -89,7 +90,7 @@ def _sides(images: Mapping[Modality, ImageSet], labels: Mapping[Modality, Tensor
         sides.append(side.among((side.labels.bincount() > 1).nonzero()[:, 0]) if len(rows) else side)
     if len(sides) == 1:
         (side,) = sides
-        first = 2 * side.places() < side.labels.bincount()[side.labels]
+        first = 2 * places_within(side.labels) < side.labels.bincount()[side.labels]
         return [side.where(first), side.where(~first)]
     return sides
 

@@ -12,11 +12,12 @@ from reidkit.config import Experiment
 from reidkit.data import ImageSet
 from reidkit.inference import embed
 from reidkit.labeling import Dbscan
-from reidkit.labels import cluster_count
+from reidkit.labels import cluster_count, group_means, thinned
 from reidkit.models import Architecture, Backbone, Encoder
 from reidkit.models.heads import Head
 from reidkit.models.timm_backbone import TimmBackbone
 from reidkit.models.weights import load_weights
+from reidkit.utils.arrays import evenly
 
 GRIDS = ((8, 1), (2, 2))
 """Stripes and quarters."""
@@ -40,15 +41,8 @@ class Side(NamedTuple):
         numbers[clusters] = torch.arange(len(clusters))
         return self._replace(labels=numbers[self.labels]).where(numbers[self.labels] >= 0)
 
-    def places(self) -> Tensor:
-        """Each image's place within its cluster."""
-        sizes = self.labels.bincount()
-        return self.labels.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[self.labels]
-
     def thinned(self, most: int) -> "Side":
-        """Keep at most this many images of each cluster, evenly spaced, since neighbouring frames are alike."""
-        sizes = self.labels.bincount()[self.labels]
-        return self.where(self.places() * most % sizes < most)
+        return self.where(thinned(self.labels, most))
 
     def subset(self, *, grey: bool = False) -> ImageSet:
         whole = self.images
@@ -90,10 +84,6 @@ def own_clusters(encoder: Encoder, images: ImageSet, people: int) -> Tensor:
     return labels
 
 
-def evenly(count: int, most: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()
-
-
 def whitened_centroids(features: Sequence[Tensor], labels: Sequence[Tensor]) -> list[Tensor]:
     """Return each side's centred centroids, less the directions in which the images of one cluster differ most.
 
@@ -101,8 +91,7 @@ def whitened_centroids(features: Sequence[Tensor], labels: Sequence[Tensor]) -> 
     """
     centres, residuals = [], []
     for rows, owners in zip(features, labels, strict=True):
-        means = rows.new_zeros(cluster_count(owners), rows.shape[1]).index_add_(0, owners, rows)
-        means /= owners.bincount()[:, None]
+        means = group_means(rows, owners, cluster_count(owners))
         some = slice(None, None, -(-2 * len(rows) // RESIDUALS))
         residuals.append(rows[some] - means[owners[some]])
         centres.append(means - rows.mean(dim=0))

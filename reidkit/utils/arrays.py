@@ -150,3 +150,8 @@ def row_blocks(rows: int, width: int, device: torch.device | None = None) -> Ite
     """Slices that cover `rows`, each of which spans at most `block_elements` at this width."""
     step = max(1, block_elements(device) // max(1, width))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def evenly(count: int, most: int) -> Tensor:
+    """Return up to `most` rows, spread evenly over range(count)."""
+    return torch.arange(min(count, most)) * count // min(count, most)

@@ -98,6 +98,9 @@ _add_heads_and_optimizers = AddedKeys(
         for key, value in _OPTIMIZER.items()
     }
 )
+_add_second_look = AddedKeys(
+    {"model.second_look": None, "labeler.model.second_look": 0.0, "method.model.second_look": 0.0}
+)
 
 
 def _keep_input_size(model: Fields) -> None:
@@ -112,7 +115,7 @@ def _add_link(row: Fields) -> None:
     row.setdefault("link", "")
 
 
-CONFIG: Format[Fields] = Format("run config", [_add_test_interpolation, _add_heads_and_optimizers])
+CONFIG: Format[Fields] = Format("run config", [_add_test_interpolation, _add_heads_and_optimizers, _add_second_look])
 INPUTS: Format[Fields] = Format("inputs", [_add_people_and_code])
 RESULTS: Format[Fields] = Format("results", [_add_health_and_notes])
 LOG: Format[Fields] = Format("log")
