@@ -32,6 +32,9 @@ class ScheduledOptimizer:
         for group in self.torch.param_groups:
             group["lr"].fill_(self.options.rate(epoch, self.epochs) * group["factor"])
 
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
     def step(self) -> None:
         """Clip the gradients if the options say so, apply them and clear them."""
         if self.options.clip_norm is not None:

@@ -51,7 +51,7 @@ class Step:
                 raise UsageError(f"The method returns the loss '{min(unknown)}', and its terms are {list(weights)}.")
             losses = torch.stack(list(output.losses.values()))
             totals.append((losses * torch.stack([weights[name] for name in output.losses])).sum())
-            totals[-1].backward()
+            self.optimizer.backward(totals[-1])
             if self.world.size > 1:
                 gradients = [value.grad for value in self.optimizer.parameters.values() if value.grad is not None]
                 self.world.average_(gradients)

@@ -1,7 +1,6 @@
 """Where and how the arithmetic runs: device, precision and random numbers."""
 
 import hashlib
-import os
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from reidkit.errors import UsageError, suggest
-from reidkit.utils.distributed import is_launched
+from reidkit.utils.gpus import select_device
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -27,7 +26,7 @@ class Runtime:
     def select(cls, device: str = "auto", precision: str = "auto") -> "Runtime":
         if precision not in get_args(Precision):
             raise UsageError(f"Unknown precision '{precision}'. {suggest(precision, get_args(Precision))}")
-        chosen = _select_device(device)
+        chosen = select_device(device)
         return cls(chosen, _has_native_bf16(chosen) if precision == "auto" else precision == "bf16")
 
     @property
@@ -75,24 +74,6 @@ class Runtime:
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         return np.random.default_rng(seed)
-
-
-def _select_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    if name == "cpu" or (name == "auto" and not gpus):
-        return torch.device("cpu")
-    if gpus and is_launched() and (processes := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
-        if name not in ("auto", "cuda") or processes > len(gpus):
-            raise UsageError(
-                f"Each of the {processes} processes here needs its own GPU, and there are {len(gpus)}. "
-                "Leave device at auto, and choose the GPUs with CUDA_VISIBLE_DEVICES."
-            )
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    if name in ("auto", "cuda") and gpus:
-        return torch.device("cuda", torch.cuda.current_device())
-    if name not in gpus:
-        raise UsageError(f"This machine has no device '{name}'. {suggest(name, ['auto', 'cpu', *gpus])}")
-    return torch.device(name)
 
 
 def _has_native_bf16(device: torch.device) -> bool:
