@@ -1,6 +1,8 @@
 """A trained model: its file, and images to unit vectors."""
 
 import inspect
+import logging
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,13 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, TEST_VIEW, View, pipeline
-from reidkit.data import ImageSet, Modality, Preprocessing
+from reidkit.data import MODALITIES, ImageSet, Modality, Preprocessing
 from reidkit.data.decoding import Interpolation, decode_batches
 from reidkit.data.images import to_unit_range
 from reidkit.data.inputs import Boxes, Channels, Images, as_inputs
 from reidkit.errors import UsageError
 from reidkit.models import Architecture, Backbone, Encoder
-from reidkit.models.folding import folded
+from reidkit.models.folding import folded, in_float32
 from reidkit.options import Size
 from reidkit.registry import Registry
 from reidkit.utils.allocator import reusing_memory
@@ -30,7 +32,16 @@ from reidkit.utils.distributed import current_world
 from reidkit.utils.files import file_digest, read_tensors, write_tensors
 from reidkit.utils.progress import progress
 
+logger = logging.getLogger(__name__)
+
 MODEL_FILE = "model.safetensors"
+PROOF_IMAGES = 8
+TOLERANCE = 0.02
+"""How far a folded network's unit vector may lie from float32's. Their cosine is then 0.9998."""
+OUT_OF_MEMORY = re.compile("out of memory|ALLOC(ATION)?_FAILED|DefaultCPUAllocator")
+"""CUDA, cuDNN, cuBLAS and the CPU's allocator report it as a plain RuntimeError."""
+_WARNED = threading.Event()
+"""Each epoch folds and checks its own weights, and one line about a failure is enough."""
 _FORWARD = threading.Lock()
 """An encoder keeps state during a forward pass, so threads take turns, a batch at a time."""
 
@@ -56,11 +67,29 @@ def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: Vie
     return features
 
 
-class Embedder:
-    """The encoder's weights as they are now, in their fastest form."""
+def folding_fault(encoder: Encoder, size: tuple[int, int] = (288, 144)) -> str | None:
+    """Return why the folded network cannot stand in for this encoder on its device, or None if it can.
 
-    def __init__(self, encoder: Encoder, mirror: bool) -> None:
-        self.encoder, self.fast, self.mirror = encoder, folded(encoder), mirror
+    The two are compared on random images of this height and width. Running out of memory raises, as it would in a run.
+    """
+    images = torch.randn(PROOF_IMAGES, 3, *size, generator=torch.Generator().manual_seed(0))
+    with Embedder(encoder, mirror=False, prove=True, quiet=True).ready(len(images)) as embedder:
+        for modality in MODALITIES:
+            embedder(images.to(next(encoder.parameters()).device), modality)
+    return embedder.fault
+
+
+class Embedder:
+    """The encoder's weights as they are now, in their fastest form that can be trusted.
+
+    With `prove`, which is the default on a GPU, each modality's first batch is compared with the encoder's own result.
+    After a mismatch, an overflow or an error the encoder itself takes over, and `fault` says why.
+    """
+
+    def __init__(self, encoder: Encoder, mirror: bool, *, prove: bool | None = None, quiet: bool = False) -> None:
+        self.encoder, self.fast, self.mirror, self.quiet = encoder, folded(encoder), mirror, quiet
+        self.unproven = set(MODALITIES if (_doubted(encoder) if prove is None else prove) else ())
+        self.fault: str | None = None
 
     @contextmanager
     def ready(self, count: int) -> Iterator["Embedder"]:
@@ -77,15 +106,50 @@ class Embedder:
             if was_training:
                 self.encoder.train()
 
+    @torch.no_grad()
     def __call__(self, inputs: Tensor, modality: Modality) -> Tensor:
         """Unit rows for normalised images. With `mirror`, an image and its reflection are averaged."""
+        if self.fast is self.encoder:
+            return self._rows(self.encoder, inputs, modality)
+        try:
+            rows = self._rows(self.fast, inputs, modality)
+            if (fault := self._mismatch(rows, inputs, modality)) is None:
+                self.unproven.discard(modality)
+                return rows
+        except Exception as error:  # cuDNN may lack a fused kernel for any one shape.
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or OUT_OF_MEMORY.search(str(error)):
+                raise
+            fault = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(". ")
+        rows = self._rows(self.encoder, inputs, modality)
+        # If the encoder itself raises or has diverged, folding is not to blame.
+        if rows.isfinite().all():
+            self.fast, self.fault = self.encoder, fault
+            if not (self.quiet or _WARNED.is_set()):
+                _WARNED.set()
+                logger.warning("The folded network failed its check (%s), so the slower, unfolded one embeds.", fault)
+        return rows
+
+    def _rows(self, network: Encoder, inputs: Tensor, modality: Modality) -> Tensor:
         sides = (inputs, inputs.flip(3)) if self.mirror else (inputs,)
-        embeddings = torch.stack([F.normalize(self.fast(**{modality: side}).embedding, dim=1) for side in sides])
-        # Any batch may overflow float16, as all do in a deep network with random weights.
-        if self.fast is not self.encoder and not embeddings.isfinite().all():
-            self.fast = self.encoder
-            return self(inputs, modality)
+        embeddings = torch.stack([F.normalize(network(**{modality: side}).embedding, dim=1) for side in sides])
         return F.normalize(embeddings.sum(dim=0), dim=1)
+
+    def _mismatch(self, rows: Tensor, inputs: Tensor, modality: Modality) -> str | None:
+        # Any batch may overflow float16, as all do in a deep network with random weights.
+        if not rows.isfinite().all():
+            return "its values overflow"
+        if modality not in self.unproven:
+            return None
+        sample = inputs[:PROOF_IMAGES]
+        exact = self._rows(in_float32(self.encoder), sample, modality)
+
+        def distance(others: Tensor) -> float:
+            return (others[:PROOF_IMAGES] - exact).norm(dim=1).max().item()
+
+        # Some weights magnify rounding, and then the encoder in its own precision would do no better.
+        if (found := distance(rows)) <= TOLERANCE or found <= 2 * distance(self._rows(self.encoder, sample, modality)):
+            return None
+        return f"its unit vectors are {found:.2g} away from those of float32"
 
 
 class Description(pydantic.BaseModel):
@@ -187,6 +251,11 @@ def _backbone(description: Mapping[str, Any], registry: Registry) -> Backbone:
         adapter = pydantic.TypeAdapter(tuple[declared], config={"arbitrary_types_allowed": True})  # type: ignore[valid-type]
         (options[name],) = adapter.validate_python([value])
     return factory(**options)
+
+
+def _doubted(encoder: Encoder) -> bool:
+    """A CPU runs the kernels that the tests have run. A GPU's depend on its model, its driver and cuDNN."""
+    return next(encoder.parameters()).is_cuda
 
 
 def _standardised(images: Tensor) -> Tensor:

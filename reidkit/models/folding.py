@@ -34,6 +34,13 @@ def folded(encoder: Encoder) -> Encoder:
     return snapshot
 
 
+def in_float32(encoder: Encoder) -> Encoder:
+    """The same layers and weights, run in full precision."""
+    exact = copy.copy(encoder)
+    exact.bf16 = False
+    return exact
+
+
 class FoldedConvolution(nn.Module):
     def __init__(self, convolution: nn.Conv2d, norm: Any, dtype: torch.dtype, *, relu: bool = True) -> None:
         super().__init__()
