@@ -11,9 +11,8 @@ from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
 from reidkit.options import Fraction, Kind, Natural, Positive
+from reidkit.utils.imagenet import IMAGENET_MEAN, IMAGENET_STD
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 LUMA = (0.299, 0.587, 0.114)
 """The shares of red, green and blue in brightness."""
 

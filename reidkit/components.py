@@ -3,7 +3,7 @@
 from typing import Any
 
 import reidkit
-from reidkit import assigners, augmentation, crossmodal, labeling, losses, models, optim, samplers
+from reidkit import assigners, augmentation, crossmodal, labeling, losses, optim, samplers
 from reidkit.data.datasets.llcm import LLCM
 from reidkit.data.datasets.regdb import RegDB
 from reidkit.data.datasets.sysu import SysuMM01
@@ -12,6 +12,7 @@ from reidkit.data.folder import Folder
 from reidkit.data.toy import Toy
 from reidkit.evaluation.protocols import FolderEvaluator, LlcmEvaluator, MarketEvaluator, RegdbEvaluator, SysuEvaluator
 from reidkit.models.converters.backbones import FastReIDResNet, TorchreidFC512
+from reidkit.models.resnet import RESNETS
 from reidkit.models.timm_backbone import TimmBackbone
 from reidkit.registry import Registry
 
@@ -34,10 +35,7 @@ COMPONENTS: dict[str, dict[str, Any]] = {
         "folder": FolderEvaluator,
     },
     "backbone": {
-        "resnet18": models.resnet18,
-        "resnet34": models.resnet34,
-        "resnet50": models.resnet50,
-        "resnet101": models.resnet101,
+        **RESNETS,
         "fastreid_resnet": FastReIDResNet,
         "torchreid_fc512": TorchreidFC512,
         "timm": TimmBackbone,

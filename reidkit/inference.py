@@ -5,18 +5,17 @@ import logging
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD, TEST_VIEW, View, pipeline
 from reidkit.data import MODALITIES, ImageSet, Modality, Preprocessing
 from reidkit.data.decoding import Interpolation, decode_batches
 from reidkit.data.images import to_unit_range
@@ -24,13 +23,19 @@ from reidkit.data.inputs import Boxes, Channels, Images, as_inputs
 from reidkit.errors import UsageError
 from reidkit.models import Architecture, Backbone, Encoder
 from reidkit.models.folding import folded, in_float32
+from reidkit.models.resnet import RESNETS
+from reidkit.models.weights import Uninitialised
 from reidkit.options import Size
 from reidkit.registry import Registry
 from reidkit.utils.allocator import reusing_memory
 from reidkit.utils.device import Runtime
 from reidkit.utils.distributed import current_world
 from reidkit.utils.files import file_digest, read_tensors, write_tensors
+from reidkit.utils.imagenet import IMAGENET_MEAN, IMAGENET_STD
 from reidkit.utils.progress import progress
+
+if TYPE_CHECKING:
+    from reidkit.augmentation import View
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +52,14 @@ _FORWARD = threading.Lock()
 
 
 @torch.no_grad()
-def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: View = TEST_VIEW) -> Tensor:
+def embed(encoder: Encoder, images: ImageSet, *, mirror: bool = False, view: "View | None" = None) -> Tensor:
     """Return unit vectors (N, width) for a whole set, on its device, from the encoder in evaluation mode.
 
     With `mirror`, each is the mean of an image's and its reflection's. The default view applies no augmentation.
     """
+    from reidkit.augmentation import TEST_VIEW, pipeline  # A trained model needs no kornia, which is slow to import.
+
+    view = TEST_VIEW if view is None else view
     size, world, prepare = _batch_size(images.device), current_world(), pipeline(view, images.device)
     own, features = world.share(len(images)), torch.empty(len(images), encoder.width, device=images.device)
     # Every process makes every draw of a random view, so that their generators stay in step.
@@ -222,7 +230,7 @@ class Model:
         try:
             said = Description.model_validate(description)
             with torch.random.fork_rng([]):
-                backbone = _backbone(said.backbone, registry or Registry.discover())
+                backbone = _backbone(said.backbone, registry)
                 encoder = Encoder(backbone, said.architecture, bf16=runtime.bf16)
             encoder.load_state_dict(tensors)
         except (pydantic.ValidationError, KeyError, TypeError, RuntimeError) as error:
@@ -241,16 +249,19 @@ def model_file(run: Path) -> Path:
     return run / MODEL_FILE if run.is_dir() else run
 
 
-def _backbone(description: Mapping[str, Any], registry: Registry) -> Backbone:
+def _backbone(description: Mapping[str, Any], registry: Registry | None) -> Backbone:
     """Its options were stored in JSON's types, so they are read back into their declared ones."""
-    factory = registry.get("backbone", description["name"]).factory
+    # No plugin can take a ResNet's name, so none is imported for it.
+    own = None if registry else RESNETS.get(description["name"])
+    factory = own or (registry or Registry.discover()).get("backbone", description["name"]).factory
     parameters, options = inspect.signature(factory, eval_str=True).parameters, {}
     for name, value in {**description["options"]}.items():
         declared = Any if parameters[name].annotation is inspect.Parameter.empty else parameters[name].annotation
         # Inside a tuple, since pydantic takes no config for a dataclass itself.
         adapter = pydantic.TypeAdapter(tuple[declared], config={"arbitrary_types_allowed": True})  # type: ignore[valid-type]
         (options[name],) = adapter.validate_python([value])
-    return factory(**options)
+    with Uninitialised() if own else nullcontext():
+        return factory(**options)
 
 
 def _doubted(encoder: Encoder) -> bool:

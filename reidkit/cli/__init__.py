@@ -50,7 +50,7 @@ def _import_torch() -> None:
         return
     gc.disable()
     try:
-        importlib.import_module("torchvision")
+        importlib.import_module("torch")
         gc.freeze()
     finally:
         gc.enable()

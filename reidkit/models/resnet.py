@@ -1,15 +1,14 @@
-"""torchvision's ResNets as backbones, with the V1 ImageNet weights that the papers start from."""
+"""ResNets as backbones, with torchvision's V1 ImageNet weights that the papers start from."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Literal
 
-import torchvision
 from torch import Tensor, nn
 
 from reidkit.models.backbone import Backbone
 from reidkit.models.heads import Tokens
 from reidkit.models.non_local import NonLocal
+from reidkit.models.residual import resnet_layers
 
 Stride = Literal[1, 2]
 
@@ -21,12 +20,9 @@ class ResNet(Backbone):
 
     def __init__(self, depth: int, last_stride: Stride) -> None:
         super().__init__()
-        net = torchvision.models.get_model(f"resnet{depth}")
         self.imagenet = f"timm/resnet{depth}.tv_in1k"
-        self.stem = nn.Sequential(OrderedDict(conv1=net.conv1, bn1=net.bn1, relu=net.relu, maxpool=net.maxpool))
-        self.layer1, self.layer2, self.layer3, self.layer4 = net.layer1, net.layer2, net.layer3, net.layer4
+        (self.stem, self.layer1, self.layer2, self.layer3, self.layer4), self.widths = resnet_layers(depth)
         self.non_local = nn.ModuleDict()
-        self.widths = (64, *(net.fc.in_features // share for share in (8, 4, 2, 1)))
         for module in self.layer4[0].modules():
             if isinstance(module, nn.Conv2d) and module.stride == (2, 2):
                 module.stride = (last_stride, last_stride)
@@ -84,3 +80,7 @@ def resnet50(last_stride: Stride = 1) -> ResNet:
 def resnet101(last_stride: Stride = 1) -> ResNet:
     """ResNet-101, 2048 wide."""
     return ResNet(101, last_stride)
+
+
+RESNETS = {"resnet18": resnet18, "resnet34": resnet34, "resnet50": resnet50, "resnet101": resnet101}
+"""By their registered names."""

@@ -1,11 +1,12 @@
 """Starting weights for a backbone. Anything short of a full match is an error."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-import huggingface_hub
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from reidkit.errors import UsageError
 from reidkit.models.backbone import Backbone
@@ -15,6 +16,16 @@ from reidkit.utils.files import read_tensors
 logger = logging.getLogger(__name__)
 
 Weights = Literal["imagenet", "none"] | Path
+
+
+class Uninitialised(TorchFunctionMode):
+    """Layers built inside it skip the random draws of weights that a file is about to replace."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # kaiming_normal_ cannot be overridden itself, so the draw inside it is.
+        if func in (nn.init.kaiming_uniform_, nn.init.uniform_, Tensor.normal_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 def starting_encoder(
@@ -64,6 +75,8 @@ def load_weights(backbone: Backbone, weights: Weights) -> dict[str, Tensor]:
 
 
 def _download(backbone: Backbone) -> Path:
+    import huggingface_hub  # Opening a trained model should not wait for it.
+
     if backbone.imagenet is None:
         raise UsageError("This backbone names no ImageNet weights. Set model.weights to a file, or to none.")
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(backbone.imagenet, "model.safetensors"), str):

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from reidkit.data import Modality
 from reidkit.data.times import Clock
-from reidkit.evaluation import rerank
 from reidkit.search.store import Entry
 from reidkit.utils.files import file_digest
 
@@ -67,4 +66,6 @@ def mark_file(match: Match, entry: Entry) -> Match:
 
 def reranked(query: Tensor, vectors: np.ndarray) -> np.ndarray:
     """One minus each distance. A query is re-ranked alone, so its answer does not depend on what else was asked."""
+    from reidkit.evaluation import rerank  # It brings in SciPy, which other searches do not wait for.
+
     return 1 - rerank(query[None], torch.from_numpy(vectors))[0].numpy()

@@ -19,7 +19,6 @@ from reidkit.data import MODALITIES, Modality
 from reidkit.data.csv_files import read_rows
 from reidkit.errors import UsageError
 from reidkit.inference import Model
-from reidkit.labeling.pair_files import read_pairs
 from reidkit.search.items import Item, tracks_of
 from reidkit.utils.arrays import row_blocks
 from reidkit.utils.files import file_digest
@@ -182,6 +181,8 @@ def answers_evidence(path: Path, root: Path, modalities: Mapping[str, Modality],
 
     Those matches stand for a stranger's best one. Where the best match was right, the best stranger is not known.
     """
+    from reidkit.labeling.pair_files import read_pairs  # It brings in SciPy, which a search does not wait for.
+
     # Another model's best matches are not this one's.
     own_model, rows = f"model-{model.digest}", read_rows(path, ("first", "second", "answer", "sample"))
     drawn = {

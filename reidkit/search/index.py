@@ -5,13 +5,12 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reidkit.clustering.neighbours import Backend
 from reidkit.data.inputs import Boxes, Channels, Images
 from reidkit.data.times import Time
 from reidkit.data.walking import Place
@@ -31,6 +30,8 @@ from reidkit.utils.arrays import Array, row_blocks, unit_rows
 from reidkit.utils.device import Runtime
 from reidkit.utils.extras import import_faiss
 from reidkit.utils.files import file_digest
+
+Backend = Literal["exact", "faiss"]
 
 
 class Index:
