@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PREFIXES, SAMPLEFORMAT, TiffImageFile
 
 from reidkit.data.contrast import stretch
+from reidkit.data.jpeg import bare_jpeg
 from reidkit.errors import UsageError
 
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
@@ -26,6 +27,8 @@ TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 """By EXIF orientation."""
+SMALL_FILE = 2**16
+"""In bytes. A larger file takes far longer to decode than to open."""
 PNG_DEPTH = 24
 """The place of the bit depth in a PNG file."""
 
@@ -35,13 +38,14 @@ Oriented = tuple[Image.Image, int]
 def read_image(source: str | os.PathLike[str] | Image.Image) -> Image.Image:
     """The picture in a file or a Pillow image, upright and in 8-bit RGB. Deeper values are stretched to fit."""
     try:
-        image, orientation = _from_pillow(source) if isinstance(source, Image.Image) else _from_path(Path(source))
+        image, orientation = _from_pillow(source) if isinstance(source, Image.Image) else _from_path(source)
         if image.mode.startswith(("I", "F")):
             image = Image.fromarray(stretch(np.atleast_3d(np.asarray(image)))[..., 0])
         if image.has_transparency_data:
             # Black, as padding is. Dropping the alpha would show whatever lies under it.
             image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-        image = image.convert("RGB")
+        if image.mode != "RGB" or image is source or isinstance(image, ImageFile.ImageFile):
+            image = image.convert("RGB")  # Always a copy, which belongs to neither the caller nor a file.
         image.info = {}  # Or it would be turned again if it were passed back in.
         return image.transpose(TURNS[orientation]) if orientation in TURNS else image
     except MemoryError:
@@ -50,11 +54,16 @@ def read_image(source: str | os.PathLike[str] | Image.Image) -> Image.Image:
         raise UsageError(f"Cannot read the image {source}: {error}") from None
 
 
-def _from_path(path: Path) -> Oriented:
+def _from_path(source: str | os.PathLike[str]) -> Oriented:
+    path = source if isinstance(source, Path) else Path(source)
     if not path.is_file():
         raise ValueError("no such file")
-    with path.open("rb") as file:
-        return _from_file(file)
+    # Unbuffered, since at each system call the threads that decode wait for each other.
+    with path.open("rb", buffering=0) as file:
+        if len(data := file.read(SMALL_FILE)) < SMALL_FILE and (image := bare_jpeg(data, MAX_PIXELS)):
+            return image, 1
+        file.seek(0)
+        return _from_file(io.BufferedReader(file))
 
 
 def _from_file(file: IO[bytes], page: int = 0) -> Oriented:
