@@ -174,7 +174,7 @@ class _Scratch:
 
 
 class _CheckingLoop(Loop):
-    def replayable(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def _captured(self, what: str, function: Callable[..., Tensor], snapshot: object) -> Callable[..., Tensor]:
         """Record every call, and compare it with the first."""
         first: list[Recording] = []
 

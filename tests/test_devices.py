@@ -81,7 +81,7 @@ RECIPES["adapted"] = [*combination("hcd", "pgm", "asm"), *SOURCE, "evaluation.re
 def test_a_run_never_mixes_devices(train, monkeypatch, recipe):
     options = [*RECIPES[recipe], "train.epochs=2", "train.evaluate_every=0"]
     on_host = train(*options, name="host")
-    monkeypatch.setattr(runtime, "_select_device", lambda name: AWAY)
+    monkeypatch.setattr(runtime, "select_device", lambda name: AWAY)
     with SecondDevice():
         train(*options, "train.epochs=1")
         away = train(*options, resume=True)

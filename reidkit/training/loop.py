@@ -1,8 +1,10 @@
 """The one training loop."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, Literal, Protocol
 
@@ -13,11 +15,13 @@ from reidkit.errors import UsageError
 from reidkit.optim import Optimizer, ScheduledOptimizer
 from reidkit.optim.groups import frozen
 from reidkit.training.checkpoint import Checkpoint, Position
+from reidkit.training.compiling import worth_compiling
 from reidkit.training.estimate import Estimate
-from reidkit.training.graphs import replayable
+from reidkit.training.graphs import CudaGraph, can_capture, is_short_of_room
 from reidkit.training.method import Batch, Method, Plan
+from reidkit.training.proving import Function, Proven, Snapshot
 from reidkit.training.state import State
-from reidkit.training.step import Step, worth_compiling
+from reidkit.training.step import Step
 from reidkit.utils.allocator import reusing_memory
 from reidkit.utils.device import Runtime
 from reidkit.utils.distributed import current_world
@@ -89,11 +93,11 @@ class Loop:
                 optimizer.begin_epoch(epoch, afresh=method.restarts_optimizer)
                 if step is None or run is None:
                     images = (epochs - epoch) * steps * sum(draw.indices.shape[1] for draw in first.values())
-                    step = Step(method, optimizer, compiled=self._compiles(images))
-                    run = self.replayable(step)
+                    run = self._fastest(step := Step(method, optimizer), images)
                 with reusing_memory(self.runtime.device):
                     where = f"stage '{stage}', epoch {epoch}"
-                    means = _run_epoch(chain([first], rounds), step, estimate.timing(run), advance, where)
+                    rounds = self._making_room(chain([first], rounds), run)
+                    means = _run_epoch(rounds, step, estimate.timing(run), advance, where)
                 if not torch.stack([value.isfinite().all() for value in method.parameters()]).all():
                     raise _diverged("A weight", f"the end of stage '{stage}', epoch {epoch}")
                 rate = optimizer.options.rate(epoch, epochs)
@@ -110,9 +114,33 @@ class Loop:
         # What follows must not depend on whether this stage was trained or restored.
         self.runtime.reseed(self.seed, stage, "after")
 
-    def replayable(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        captures = self.cuda_graph and current_world().size == 1
-        return replayable(function, self.runtime.device) if captures else function
+    def replayable(self, function: Function) -> Function:
+        """Return a module's bound method as a proven CUDA graph, if there is a GPU. The module may keep the result."""
+        # In a reference cycle, the graph's memory would last until some later garbage collection.
+        bound: Any = weakref.WeakMethod(function)
+        return self._captured("scoring pass", lambda inputs: bound()(inputs), lambda: Snapshot(bound().__self__))
+
+    def _fastest(self, step: Step, images: int) -> Function:
+        run: Function = step
+        snapshot = partial(Snapshot, step.method, step.optimizer)
+        if self._compiles(images):
+            compiled = Step(step.method, step.optimizer, compiled=True)
+            # Fused kernels skip the roundings between the operations that they fuse.
+            rounding = torch.finfo(torch.bfloat16 if self.runtime.bf16 else torch.float16).eps
+            run = Proven("The compiled step", step, lambda _: compiled, snapshot, rounding, wait=0)
+        return self._captured("step", run, snapshot)
+
+    def _captured(self, what: str, function: Function, snapshot: Callable[[], Snapshot]) -> Function:
+        if not (self.cuda_graph and current_world().size == 1 and can_capture(self.runtime.device)):
+            return function
+        return Proven(f"The {what}'s CUDA graph", function, partial(CudaGraph, function), snapshot)
+
+    def _making_room(self, rounds: Iterable[Plan], run: Function) -> Iterator[Plan]:
+        """Embedding follows each round, and cannot use what a graph's private pool holds."""
+        for plan in rounds:
+            yield plan
+            if isinstance(run, Proven) and isinstance(run.fast, CudaGraph) and is_short_of_room(self.runtime.device):
+                run.release()
 
     def _compiles(self, images: int) -> bool:
         if self.compile != "auto":

@@ -1,7 +1,6 @@
 """One optimisation step."""
 
-import importlib.util
-import shutil
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,28 +11,17 @@ from reidkit.optim import ScheduledOptimizer
 from reidkit.training.method import Batch, Method
 from reidkit.utils.distributed import current_world
 
-COMPILE_FROM_IMAGES = 500_000
-"""Compiling takes about a minute, which a GPU earns back over a stage of about this many images."""
-
-
-def worth_compiling(device: torch.device, images: int) -> bool:
-    """Whether a stage that will train on this many images should wait for the compiler."""
-    if device.type != "cuda" or images < COMPILE_FROM_IMAGES:
-        return False
-    has_tools = importlib.util.find_spec("triton") and (shutil.which("gcc") or shutil.which("clang"))
-    return bool(has_tools) and torch.cuda.get_device_capability(device)[0] >= 8
-
 
 class Step:
     def __init__(self, method: Method, optimizer: ScheduledOptimizer, *, compiled: bool = False) -> None:
         self.method, self.optimizer = method, optimizer
+        self.substeps = [(method.objective(forward), update) for forward, update in method.substeps()]
         if compiled:
             # Earlier stages' entries count towards the limit after which torch stops compiling a function.
             torch.compiler.reset()
-        self.substeps = [
-            (torch.compile(method.objective(forward), dynamic=False) if compiled else method.objective(forward), update)
-            for forward, update in method.substeps()
-        ]
+            # With torch's own random numbers, the step can be compared with the eager one.
+            compile_ = partial(torch.compile, dynamic=False, options={"fallback_random": True})
+            self.substeps = [(compile_(forward), update) for forward, update in self.substeps]
         self.world = current_world()
         self.averages = [each for each in running_statistics(method) if each.is_floating_point()]
         self.names: list[str] = []
