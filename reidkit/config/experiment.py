@@ -89,8 +89,8 @@ class Experiment(Scoring):
 
     def encoder(self, architecture: Architecture, weights: Weights | None = None) -> Encoder:
         """A new one on the device, by default with the run's starting weights."""
-        encoder = starting_encoder(self.backbone(), architecture, weights or self.weights, bf16=self.runtime.bf16)
-        return encoder.to(self.runtime.device)
+        encoder = starting_encoder(self.backbone(), architecture, weights or self.weights)
+        return encoder.use(self.runtime).to(self.runtime.device)
 
 
 def configure(layers: Sequence[Layer], registry: Registry, *, carry_over: bool = True) -> Experiment:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from reidkit.models import Architecture
 from reidkit.models.weights import Weights
-from reidkit.options import Count, Natural, Size
+from reidkit.options import Count, Natural, Positive, Size
 from reidkit.utils import formats
 from reidkit.utils.device import Precision
 from reidkit.utils.extras import import_extra
@@ -17,6 +17,8 @@ class RunKeys:
     format: int = formats.CONFIG.version
     device: str = "auto"
     precision: Precision = "auto"
+    memory: Positive | None = None
+    """The GB that training may take on its device. By default all that is free on a GPU, and no limit on a CPU."""
     seed: Natural = 0
 
     def __post_init__(self) -> None:

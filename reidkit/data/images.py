@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -15,13 +17,25 @@ from reidkit.utils.arrays import viewed
 PREFETCH = 4
 DEVICE_SHARE = 0.15
 """The part of a GPU's free memory that one set of images may take."""
+_on_host = ContextVar("on_host", default=False)
+
+
+@contextmanager
+def kept_on_host(kept: bool = True) -> Iterator[None]:
+    """Let the sets that are made meanwhile stay on the host, however much room the GPU has yet."""
+    token = _on_host.set(kept)
+    try:
+        yield
+    finally:
+        _on_host.reset(token)
 
 
 class ImageSet:
     """The images of one modality. It knows their cameras, and neither their identities nor their paths."""
 
     def __init__(self, pixels: Tensor, cameras: Tensor, modality: Modality, device: torch.device) -> None:
-        fits = device.type == "cuda" and pixels.nbytes < DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+        may_move = device.type == "cuda" and not _on_host.get()
+        fits = may_move and pixels.nbytes < DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
         self.pixels = pixels.to(device) if fits else pixels
         """(N, height, width, 3) bytes, on the device or else on the host."""
         self.cameras = cameras

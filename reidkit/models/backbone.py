@@ -1,6 +1,6 @@
 """What an encoder and an optimiser ask of a backbone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -42,6 +42,13 @@ class Backbone(nn.Module):
         numbers = {name: number for number, name in enumerate(stages, start=1)}
         return {name: numbers.get(name.partition(".")[0], 0) for name, _ in self.named_parameters()}
 
+    def blocks(self) -> list[nn.Module]:
+        """Return the parts that may be computed again from their inputs, which they must not change in place.
+
+        By default these are the stems and the items of each stage.
+        """
+        return [block for child in self.children() for block in blocks_of(child)]
+
     def undecayed(self) -> list[Tensor]:
         """Return the parameters, such as position embeddings, that weight decay treats as it does biases."""
         return []
@@ -57,3 +64,13 @@ class Backbone(nn.Module):
     def add_non_local(self, width: int) -> None:
         """Insert AGW's non-local blocks, with `width` inner channels."""
         raise UsageError("Only ResNets can take non-local blocks. Set model.non_local=0.")
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, or the blocks within it if it is a container of such. A single layer has nothing to compute again."""
+    parts = list(module.children())
+    is_stage = isinstance(module, nn.Sequential) and all(any(True for _ in part.children()) for part in parts)
+    if is_stage or isinstance(module, nn.ModuleList | nn.ModuleDict) or "blocks" in module._modules:
+        yield from (block for part in parts for block in blocks_of(part))
+    elif parts and list(module.parameters()):
+        yield module

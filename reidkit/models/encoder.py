@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,9 @@ from reidkit.models.batch_norm import GroupedBatchNorm, Grouping, group_batch_no
 from reidkit.models.discriminant import DiscriminantHead
 from reidkit.models.groups import Shares, group_shares, group_sizes, interleave, own_part, spans_processes
 from reidkit.models.heads import Head, ModalityCentring, PoolingHead, PoolingName, Tokens, average
+from reidkit.models.recomputing import Budget, Recomputation, Saving, statistics_still
 from reidkit.options import Count, Natural, Weight
+from reidkit.utils.device import Runtime
 from reidkit.utils.distributed import current_world
 
 logger = logging.getLogger(__name__)
@@ -87,13 +89,15 @@ class Features(NamedTuple):
 class Encoder(nn.Module):
     """A ReID network: a backbone, a head, centring by modality if it is asked for, and a BNNeck.
 
-    With `bf16` the backbone runs in bfloat16, and all that follows it in float32.
+    With `bf16` the backbone runs in bfloat16, and all that follows it in float32. `use` offers float16 too.
     """
 
     def __init__(self, backbone: Backbone, architecture: Architecture = Architecture(), *, bf16: bool = False) -> None:
         super().__init__()
         self.architecture, self.bf16 = architecture, bf16
-        self.half_type, self.world = torch.bfloat16, current_world()
+        self.half_type = self.training_type = torch.bfloat16
+        """The backbone's types under `bf16`, in evaluation mode and in training mode."""
+        self.world = current_world()
         self.backbone, self.chosen = backbone, backbone.select(architecture.layers, architecture.tokens)
         self.pooling = architecture.head([backbone.widths[place] for place in self.chosen])
         self.centring = ModalityCentring(self.width) if architecture.centring else None
@@ -104,6 +108,8 @@ class Encoder(nn.Module):
             for name in [name for name, layer in backbone.stem.named_children() if isinstance(layer, nn.ReLU)]:
                 setattr(backbone.stem, name, nn.Identity())
         self.grouping, self.neck_grouping, self.stem_groupings = Grouping(), Grouping(), (Grouping(), Grouping())
+        self.budget: Budget | None = None
+        self.recomputation = Recomputation([self.grouping, *self.stem_groupings])
         if architecture.two_stems:
             if not list(backbone.stem.parameters()):
                 raise UsageError("This backbone has no separate stem to double. Set model.two_stems=false.")
@@ -123,6 +129,19 @@ class Encoder(nn.Module):
     def width(self) -> int:
         """The length of an embedding."""
         return self.head.width
+
+    def use(self, runtime: Runtime) -> Self:
+        """Compute in the runtime's precision. Training in float16 needs a scaled loss, as `ScheduledOptimizer` has."""
+        # Running statistics may not keep activations within float16. Folding tries it, and falls back on this network.
+        types = (torch.float32, torch.float16) if runtime.precision == "fp16" else (torch.bfloat16, torch.bfloat16)
+        self.bf16, (self.half_type, self.training_type) = runtime.bf16, types
+        return self
+
+    def limit(self, budget: Budget) -> Self:
+        """From now on, a pass that is too large for the budget computes its activations again in the backward pass."""
+        self.budget = budget
+        self.recomputation.reach(self.backbone.blocks())
+        return self
 
     def add_source_norms(self) -> None:
         """Give source images their own copy of every batch norm (Chang et al., CVPR 2019)."""
@@ -193,8 +212,10 @@ class Encoder(nn.Module):
         return Features(*self._embed(self._describe(stem, [images], infrared)[0], infrared), [])
 
     def _autocast(self, inputs: Tensor) -> torch.autocast:
+        dtype = self.training_type if self.training else self.half_type
+        enabled = self.bf16 and dtype != torch.float32
         # A cached cast of the weights would go stale in a replayed CUDA graph.
-        return torch.autocast(inputs.device.type, self.half_type, enabled=self.bf16, cache_enabled=False)
+        return torch.autocast(inputs.device.type, dtype if enabled else None, enabled=enabled, cache_enabled=False)
 
     def _describe(
         self, stem: Callable[..., Tensor], batches: list[Tensor], infrared: Tensor, levels: bool = False
@@ -222,6 +243,29 @@ class Encoder(nn.Module):
         self, modalities: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool
     ) -> list[Tensor]:
         """The head's output and then any earlier maps' averages, with their rows interleaved."""
+        if self.budget is None:
+            return self._pass(modalities, batches, shares, levels, source)
+        saving = self.budget.saving(group_sizes(shares)) if torch.is_grad_enabled() else Saving()
+        self.recomputation.by_block.on = saving.blocks
+        if not saving.groups:
+            return self._pass(modalities, batches, shares, levels, source)
+        outputs, pieces = [], [batch.split(share) for batch, share in zip(batches, shares, strict=True)]
+        for number, group in enumerate(zip(*pieces, strict=True)):
+            # The first group alone sets the running statistics.
+            with statistics_still(self.backbone, number > 0):
+                own = [[len(each)] for each in group]
+                outputs.append(self._pass(modalities, list(group), own, levels, source, recomputed=True))
+        return [torch.cat(list(each)) for each in zip(*outputs, strict=True)]
+
+    def _pass(
+        self,
+        modalities: list[int],
+        batches: list[Tensor],
+        shares: Shares,
+        levels: bool,
+        source: bool,
+        recomputed: bool = False,
+    ) -> list[Tensor]:
         self.grouping.sizes, self.grouping.source = group_sizes(shares), source
         for index, share in zip(modalities, shares, strict=True):
             self.stem_groupings[index].sizes, self.stem_groupings[index].source = share, source
@@ -232,7 +276,10 @@ class Encoder(nn.Module):
             pairs = zip(modalities, batches, strict=True)
             return interleave([self._stems()[index](each) for index, each in pairs], shares)
 
-        return self._describe(stem, batches, _infrared_rows(modalities, shares, batches[0].device), levels)
+        def describe(*batches: Tensor) -> list[Tensor]:
+            return self._describe(stem, list(batches), _infrared_rows(modalities, shares, batches[0].device), levels)
+
+        return self.recomputation(self.backbone, describe, *batches) if recomputed else describe(*batches)
 
     def _pool_together(
         self, modalities: list[int], batches: list[Tensor], shares: Shares, levels: bool, source: bool

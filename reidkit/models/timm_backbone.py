@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from reidkit.augmentation import IMAGENET_MEAN, IMAGENET_STD
 from reidkit.errors import UsageError
-from reidkit.models.backbone import Backbone
+from reidkit.models.backbone import Backbone, blocks_of
 from reidkit.models.heads import Tokens
 
 Argument = Annotated[StrictInt | StrictFloat | bool | str | tuple[int, ...], Field(union_mode="left_to_right")]
@@ -93,6 +93,9 @@ class TimmBackbone(Backbone):
         groups: Any = group_parameters(self.net, matcher(coarse=False), reverse=True) if matcher else {}
         top = max(groups.values(), default=0)
         return {f"net.{name}": groups.get(name, top) for name, _ in self.net.named_parameters()}
+
+    def blocks(self) -> list[nn.Module]:
+        return [block for child in self.net.children() for block in blocks_of(child)]
 
     def undecayed(self) -> list[Tensor]:
         names: Any = getattr(self.net, "no_weight_decay", set)()

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 FREE_ON_RESUME = (
     "device",
+    "memory",
     "data.root",
     "data.manifest",
     "source.root",
@@ -45,6 +46,8 @@ FREE_ON_RESUME = (
     "evaluation.",
 )
 """Keys that do not change what the finished epochs mean. The checkpoints guard the data itself."""
+METHOD_KEYS = ("assigner.", "method.", "train.")
+"""Those that the labeling stage does not read, but for `method.name`, which chooses how a labeler is trained."""
 RESULT_KEYS = ("results", "untrained", "labels", "setting", "data", "seed", "training_seconds", "plugins", "versions")
 
 
@@ -93,12 +96,17 @@ class RunFolder:
         ]
         return bool(stored) or (self.config.exists() and not self.inputs.exists())
 
+    def method_began(self) -> bool:
+        """False while the labeling stage's checkpoints are all that the run has stored."""
+        labeling = [path.name.startswith("labeler") for path in self.checkpoints.glob("*.safetensors")]
+        return not (labeling and all(labeling)) or self.model.exists() or self.labels.exists()
+
     def begun(self) -> Begun | None:
         """What a run with progress was trained under."""
         if not (self.config.exists() and self.has_progress()):
             return None
         # Only 0.1.0 wrote no inputs.json.
-        return Begun(self._stored_config(), carry_over=self.inputs.exists())
+        return Begun(self._stored_config(), self.inputs.exists(), self.method_began())
 
     def check(self, config: CfgNode, resume: bool) -> None:
         """Refuse to overwrite anything, or to continue a run under other settings."""
@@ -113,10 +121,11 @@ class RunFolder:
                     f"{self.path} already holds a run. Continue it with --resume, or choose another --output."
                 )
             old, new = flatten(self._stored_config()), flatten(_plain(config))
+            free = FREE_ON_RESUME + (() if self.method_began() else METHOD_KEYS)
             changes = [
                 f"{key} was {old[key]} and is now {new[key]}"
                 for key in new
-                if key in old and old[key] != new[key] and not key.startswith(FREE_ON_RESUME)
+                if key in old and old[key] != new[key] and (key == "method.name" or not key.startswith(free))
             ]
             if changes:
                 raise UsageError(f"{self.path} cannot resume under other settings: {'; '.join(changes)}.")
@@ -133,9 +142,23 @@ class RunFolder:
                 stored = {"listing": inputs.listing, "people": inputs.people, "code": inputs.code}
                 write_json(self.inputs, stored, formats.INPUTS)
                 self.write_config(config)
-            elif self.inputs.exists() and (changes := inputs.changes_from(self.read_inputs()["listing"])):
-                raise UsageError(f"The data set has changed since {self.path} began, so it cannot resume: {changes}.")
+            elif self.inputs.exists():
+                self._continue(config, inputs)
+            elif not self.method_began():
+                self.write_config(config)
             yield
+
+    def _continue(self, config: CfgNode, inputs: Inputs) -> None:
+        """Refuse changed data. A method that has not begun takes its present settings and files as its own."""
+        stored, began = self.read_inputs(), self.method_began()
+        listing, free = stored["listing"], () if began else tuple(f"the file of {key}" for key in METHOD_KEYS)
+        listing = {name: line for name, line in listing.items() if not name.startswith(free)}
+        listing |= {name: line for name, line in inputs.listing.items() if name.startswith(free)}
+        if changes := inputs.changes_from(listing):
+            raise UsageError(f"The data set has changed since {self.path} began, so it cannot resume: {changes}.")
+        if not began:
+            write_json(self.inputs, stored | {"listing": listing}, formats.INPUTS)
+            self.write_config(config)
 
     def check_code(self, code: Mapping[str, str]) -> None:
         """Refuse to pass off what an earlier version of a plugin trained as this one's work."""

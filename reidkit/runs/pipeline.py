@@ -14,6 +14,7 @@ from reidkit.config import Experiment, Overrides, load_experiment
 from reidkit.config.layers import flatten
 from reidkit.config.resuming import as_begun
 from reidkit.data import MODALITIES, UNKNOWN, Dataset, ImageSet, Modality
+from reidkit.data.images import kept_on_host
 from reidkit.errors import UsageError
 from reidkit.evaluation.health import image_findings
 from reidkit.evaluation.search import FeaturesOf
@@ -24,8 +25,10 @@ from reidkit.labels import renumber, require_clusters
 from reidkit.methods import Handover
 from reidkit.methods.cluster_contrast import SelfTraining
 from reidkit.methods.contract import with_terms
+from reidkit.models import Encoder
 from reidkit.registry import Registry
 from reidkit.runs.diagnostics import diagnose
+from reidkit.runs.fitting import fit_run
 from reidkit.runs.folder import RunFolder
 from reidkit.runs.health import examine, image_figures
 from reidkit.runs.inputs import Inputs
@@ -101,6 +104,8 @@ class Run:
         current_world().require_same("settings", repr([settings, runtime.precision]))
         current_world().require_same("data", self.inputs.digest())
         fingerprint = "+".join(each.fingerprint() for each in (dataset, source) if each)
+        self.fit = fit_run(experiment, dataset, source)
+        self.on_host = self.fit is not None and self.fit.on_host
         self.source = self._load_source(source) if source else None
         tensorboard = TensorBoardLog(folder.tensorboard) if self.config.train.tensorboard else None
         self.monitor = Monitor(folder, dataset, fingerprint, logs={}, tensorboard=tensorboard)
@@ -110,7 +115,8 @@ class Run:
             experiment.encoder(experiment.labeler_procedure.model, "none")
         runtime.reseed(self.config.seed, "untrained")
         self.start = experiment.encoder(last.model)
-        self.scorer = Scorer(experiment, dataset, last.test_preprocessing)
+        with kept_on_host(self.on_host):
+            self.scorer = Scorer(experiment, dataset, last.test_preprocessing)
         # Decoded now, so that a corrupt file is found before the labeler's hours of training.
         self.images = {modality: self._load(dataset, last, modality) for modality in modalities}
         self.image_figures = image_figures(dataset, modalities)
@@ -213,13 +219,21 @@ class Run:
                 score = partial(self.scorer.score, mirror=procedure.mirror)
                 monitor = replace(monitor, score=score, score_every=config.train.evaluate_every)
         later = 0 if procedure is last else config.train.epochs * (config.train.steps or 0)
-        loop = Loop(runtime, monitor, config.seed, config.train.compile, config.train.cuda_graph, later)
-        encoder = partial(self.experiment.encoder, procedure.model)
+        fit = self.fit.stages["method" if name == "train" else "labeler"] if self.fit else None
+        # The count is of the eager step. The compiler makes its own choice of what to keep.
+        compiles = False if config.train.compile == "auto" and fit and any(fit.saving) else config.train.compile
+        loop = Loop(runtime, monitor, config.seed, compiles, config.train.cuda_graph, later)
+
+        def encoder(*arguments: Any, **options: Any) -> Encoder:
+            built = self.experiment.encoder(procedure.model, *arguments, **options)
+            return built.limit(fit.budget) if fit else built
+
         return Stage(name, procedure.optimizer, length.epochs, length.steps, images, encoder, loop)
 
     def _load(self, dataset: Dataset, procedure: Procedure, modality: Modality) -> ImageSet:
         device = self.experiment.runtime.device
-        return ImageSet.load(dataset.root, dataset.training(modality), procedure.preprocessing, device)
+        with kept_on_host(self.on_host):
+            return ImageSet.load(dataset.root, dataset.training(modality), procedure.preprocessing, device)
 
     def _setting(self) -> str:
         experiment = self.experiment

@@ -70,7 +70,7 @@ def witness(experiment: Experiment) -> Encoder:
     layers = _middle_layers(backbone, experiment.last_procedure.model.layers)
     backbone.select(layers, "patches")
     load_weights(backbone, experiment.weights)
-    encoder = Encoder(backbone, Architecture(layers=layers, neck="none"), bf16=experiment.runtime.bf16)
+    encoder = Encoder(backbone, Architecture(layers=layers, neck="none")).use(experiment.runtime)
     encoder.pooling = CellHead([backbone.widths[place] for place in encoder.chosen])
     return encoder.to(experiment.runtime.device)
 

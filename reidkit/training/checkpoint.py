@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from reidkit.errors import UsageError
+from reidkit.optim import scaling
 from reidkit.utils import formats
 from reidkit.utils.distributed import current_world
 from reidkit.utils.files import read_tensors, write_tensors
@@ -51,6 +52,9 @@ class Checkpoint:
         stored, description = read_tensors(self.path, formats.CHECKPOINT)
         if description.get("data") != self.fingerprint:
             raise UsageError(f"The data set has changed since {self.path} was written, so the run cannot resume.")
+        # Only float16 has a loss scale, and `precision=auto` may mean another on the device that resumes.
+        optional = {name for name in state.keys() ^ stored.keys() if scaling.PREFIX in name}
+        state, stored = ({name: each[name] for name in each if name not in optional} for each in (state, stored))
         shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (state, stored)]
         if differing := shapes[0] ^ shapes[1]:
             raise UsageError(f"{self.path} does not fit this stage: it differs in {min(differing)[0]}.")

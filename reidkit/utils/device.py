@@ -13,25 +13,26 @@ import torch
 from reidkit.errors import UsageError, suggest
 from reidkit.utils.gpus import select_device
 
-Precision = Literal["auto", "bf16", "fp32"]
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
-    bf16: bool
-    """Whether backbones run in bfloat16. Heads, losses and memories are always float32."""
+    precision: str
+    """That of backbones: bf16, fp16 or fp32. Heads, losses and memories are always float32."""
 
     @classmethod
     def select(cls, device: str = "auto", precision: str = "auto") -> "Runtime":
         if precision not in get_args(Precision):
             raise UsageError(f"Unknown precision '{precision}'. {suggest(precision, get_args(Precision))}")
         chosen = select_device(device)
-        return cls(chosen, _has_native_bf16(chosen) if precision == "auto" else precision == "bf16")
+        return cls(chosen, _fastest_precision(chosen) if precision == "auto" else precision)
 
     @property
-    def precision(self) -> str:
-        return "bf16" if self.bf16 else "fp32"
+    def bf16(self) -> bool:
+        """Whether backbones run in half precision, of either kind."""
+        return self.precision != "fp32"
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -56,14 +57,20 @@ class Runtime:
             # torch's CPU allocator raises a plain RuntimeError.
             if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
                 raise
-            remedies = [
-                *([] if self.bf16 else ["precision=bf16, which halves the activations"]),
-                *(["more GPUs under torchrun, which share the same batch"] if self.device.type == "cuda" else []),
-                "a smaller data.size or model.backbone",
-                "smaller batches (the stage's sampler.* keys), with optimizer.lr lowered and the steps raised to match",
-            ]
             where = self.device if isinstance(error, torch.OutOfMemoryError) else "This machine"
-            raise UsageError(f"{where} has too little memory for this recipe. Try {'; or '.join(remedies)}.") from error
+            remedies = "; or ".join(["--resume with a lower memory=GB, which recomputes activations", *self.remedies()])
+            raise UsageError(f"{where} has too little memory for this recipe. Try {remedies}.") from error
+
+    def remedies(self) -> list[str]:
+        """Return the changes that let a recipe run in less memory."""
+        gpu = self.device.type == "cuda"
+        half = "fp16" if gpu and _fastest_precision(self.device) != "bf16" else "bf16"
+        return [
+            *([] if self.bf16 else [f"precision={half}, which halves the activations"]),
+            *(["more GPUs under torchrun, which share the same batch"] if gpu else []),
+            "a smaller data.size or model.backbone",
+            "smaller batches (the stage's sampler.* keys), with optimizer.lr lowered and the steps raised to match",
+        ]
 
     def reseed(self, *key: object) -> np.random.Generator:
         """Make all later draws a function of `key` alone, which is why checkpoints need no random state."""
@@ -76,7 +83,9 @@ class Runtime:
         return np.random.default_rng(seed)
 
 
-def _has_native_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported()
+def _fastest_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    # Tensor cores came with Volta, and bfloat16 with Ampere.
+    generation = torch.cuda.get_device_capability(device)[0]
+    return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"

@@ -101,6 +101,7 @@ _add_heads_and_optimizers = AddedKeys(
 _add_second_look = AddedKeys(
     {"model.second_look": None, "labeler.model.second_look": 0.0, "method.model.second_look": 0.0}
 )
+_add_memory = AddedKeys({"memory": None})
 
 
 def _keep_input_size(model: Fields) -> None:
@@ -115,7 +116,9 @@ def _add_link(row: Fields) -> None:
     row.setdefault("link", "")
 
 
-CONFIG: Format[Fields] = Format("run config", [_add_test_interpolation, _add_heads_and_optimizers, _add_second_look])
+CONFIG: Format[Fields] = Format(
+    "run config", [_add_test_interpolation, _add_heads_and_optimizers, _add_second_look, _add_memory]
+)
 INPUTS: Format[Fields] = Format("inputs", [_add_people_and_code])
 RESULTS: Format[Fields] = Format("results", [_add_health_and_notes])
 LOG: Format[Fields] = Format("log")
