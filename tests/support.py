@@ -128,7 +128,7 @@ def load_imagenet(backbone):
         pytest.skip("needs huggingface.co")
 
 
-def torchrun(*words, cwd):
+def torchrun(*words, cwd, status=0, timeout=900):
     """Two real processes, on gloo over loopback. Returns what they printed."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -140,9 +140,9 @@ def torchrun(*words, cwd):
         env=os.environ | loopback,
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=timeout,
     )
-    assert done.returncode == 0, done.stderr[-5000:]
+    assert done.returncode == status, done.stderr[-5000:]
     return done.stdout + done.stderr
 
 

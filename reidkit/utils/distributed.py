@@ -1,16 +1,21 @@
 """The processes that share one run under torchrun.
 
-Each holds all the state and draws the same batches. They share out only the backbone's work and the neighbour search.
+Each holds all the state and draws the same batches. They share out the work on images and the neighbour search.
 """
 
 import atexit
+import faulthandler
 import json
 import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +26,8 @@ from reidkit.errors import UsageError
 
 PATIENCE = timedelta(hours=6)
 """One machine may decode a large set while the others, which have it cached, wait."""
+GRACE_SECONDS = 3
+"""How long a process that has failed waits for the others as it exits."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,11 @@ class World:
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over the processes. So is its gradient."""
         return tensor if self.size == 1 else _Total.apply(tensor)
+
+    def total_(self, tensor: Tensor) -> None:
+        """The same in place, with no gradient."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
 
     def complete_(self, tensor: Tensor, own: range) -> None:
         """Fill in the rows that are the others' shares."""
@@ -136,11 +148,41 @@ def is_launched() -> bool:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[World]:
-    if is_launched() and not dist.is_initialized():
+    """Work with the other processes of the launch, if there are any."""
+    with ExitStack() as stack:
+        world = stack.enter_context(_launch(device)) if is_launched() else World()
+        stack.callback(_current.reset, _current.set(world))
+        yield world
+
+
+_unfinished = threading.Event()
+"""Set while a run is under way, and after one that has failed."""
+
+
+@contextmanager
+def _launch(device: torch.device) -> Iterator[World]:
+    if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
-        atexit.register(dist.destroy_process_group)
-    token = _current.set(World(dist.get_rank(), dist.get_world_size(), device) if is_launched() else World())
-    try:
-        yield _current.get()
-    finally:
-        _current.reset(token)
+        atexit.register(_leave)
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            # torchrun ends the survivors of a failure by SIGTERM. They wait in C, where no handler of Python's runs.
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        _unfinished.set()
+        yield World(dist.get_rank(), dist.get_world_size(), device)
+        _unfinished.clear()
+
+
+def _leave() -> None:
+    """Close the process group at exit.
+
+    NCCL's shutdown waits for the other processes, which after a failure wait for this one, and torchrun steps in only
+    once a process has gone. Aborting the group, as its destructor does, may wait as long, so a watchdog ends the wait.
+    """
+    with Path(os.devnull).open("w") as nowhere:
+        if _unfinished.is_set() or hasattr(sys, "last_value"):  # Python keeps an uncaught exception there.
+            sys.stdout.flush()
+            faulthandler.dump_traceback_later(GRACE_SECONDS, exit=True, file=nowhere)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        faulthandler.cancel_dump_traceback_later()
