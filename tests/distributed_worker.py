@@ -3,11 +3,13 @@
 import json
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from reidkit.augmentation import Flip
 from reidkit.cli import main
 from reidkit.registry import Registry
 from reidkit.training.loop import Loop
@@ -15,7 +17,7 @@ from support import TinyBackbone
 
 
 def run(commands):
-    registry, fit, rank, seen = Registry.discover(), Loop.fit, os.environ["RANK"], []
+    registry, fit, rank, seen = Registry.discover(), Loop.fit, os.environ["RANK"], Counter()
     registry.add("backbone", "tiny", TinyBackbone)
     Registry.discover = lambda: registry
 
@@ -26,14 +28,16 @@ def run(commands):
 
     def count(module, inputs, _):
         if isinstance(module, TinyBackbone):
-            seen.append(len(inputs[0]))
+            seen.update(images=len(inputs[0]), trained=len(inputs[0]) * module.training)
+        elif isinstance(module, Flip):
+            seen.update(augmented=len(inputs[0]))
 
     Loop.fit = fit_and_store
     torch.nn.modules.module.register_module_forward_hook(count)
     outcomes = {}
     for name, command in commands.items():
         seen.clear()
-        outcomes[name] = {"status": main([word.replace("{rank}", rank) for word in command]), "images": sum(seen)}
+        outcomes[name] = {"status": main([word.replace("{rank}", rank) for word in command]), **seen}
     Path(f"outcomes.{rank}.json").write_text(json.dumps(outcomes))
 
 

@@ -80,6 +80,12 @@ def test_two_processes_share_the_work_and_match_one(folder, name):
         assert state.read_bytes() == state.with_name(state.name.replace(".0.", ".1.")).read_bytes()
 
 
+@pytest.mark.parametrize("name", ["dbscan+otla", "adapted"])
+def test_a_process_augments_only_the_images_that_it_trains_on(folder, name):
+    for outcome in outcomes(folder, name):
+        assert outcome["augmented"] == outcome["trained"] > 0
+
+
 @pytest.mark.parametrize("name", ["one then two", "two then one"])
 def test_a_run_resumes_on_another_number_of_processes(folder, name):
     assert_alike(folder / "alone/whole groups", folder / name)
@@ -90,6 +96,16 @@ def test_one_process_speaks_and_a_mistake_stops_them_all(folder):
     assert printed.count("The run is in spcl+otla") == 1 and (folder / "one then two/report.html").exists()
     for name, message in (("taken", "already holds a run"), ("unlike", "must have the same settings")):
         assert [each["status"] for each in outcomes(folder, name)] == [2, 2] and message in printed
+
+
+def test_a_process_that_fails_ends_the_job_and_its_error_is_printed(tmp_path, toy_root):
+    data = ["model.backbone=tiny", "data.name=toy", "data.scale=tiny", f"data.root={toy_root}"]
+    words = ["train", "--config", RECIPE, "--output", "run", *QUICK, *data, *RECIPES["spcl+otla"]]
+    # Each of the worker's waits would last 300 s.
+    printed = torchrun(REPOSITORY / "tests/failing_worker.py", *words, cwd=tmp_path, status=1, timeout=240)
+    assert "RuntimeError: the second process broke" in printed
+    # A survivor that ignores SIGTERM is killed only after another 30 s.
+    assert "(SIGTERM)" in printed and "(SIGKILL)" not in printed
 
 
 @pytest.mark.parametrize("count", [0, 2, 100])

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,8 @@ from reidkit.utils.distributed import World
 
 KNOWN_LAYERS = ("BatchNorm1d", "BatchNorm2d", "BatchNormAct2d")
 """Other subclasses may compute anything, so they are left alone."""
+REDUCTIONS = [False, True, True]
+"""Asks batch norm's backward kernel for the gradients of the weight and the bias alone."""
 
 
 @dataclass
@@ -55,31 +58,76 @@ class GroupedBatchNorm(nn.Module):
         if self.frozen:
             return F.batch_norm(inputs, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         if self.training and self.grouping.world:
-            return self._normalize_together(inputs, self.grouping.world)
+            return _Shared.apply(inputs, self.weight, self.bias, self, list(sizes), self.grouping.world)
         if not self.training or len(sizes) < 2:
             return self._normalize(inputs, self.running_mean, self.running_var)
         first, *others = inputs.split(list(sizes))
         return torch.cat([self._normalize(first, self.running_mean, self.running_var), *map(self._normalize, others)])
 
-    def _normalize_together(self, inputs: Tensor, world: World) -> Tensor:
-        """torch's SyncBatchNorm has neither groups nor a CPU form."""
-        groups, axes, sums = inputs.float().split(list(self.grouping.sizes)), [0, *range(2, inputs.ndim)], []
-        for group in groups:
-            variance, mean = (each.double() for each in torch.var_mean(group, axes, correction=0))
-            sums.append(torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (group.numel() // len(mean)))
-        count, total, squares = world.total(torch.stack(sums)).unbind(dim=1)
-        mean = total / count
-        variance = (squares / count - mean**2).clamp(min=0)
-        with torch.no_grad():
-            self.running_mean.lerp_(mean[0].float(), self.momentum)
-            self.running_var.lerp_((variance * count / (count - 1))[0].float(), self.momentum)
-        scale = (variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
-        shift = (0 if self.bias is None else self.bias) - mean * scale
-        shifts, scales = (each.float().view(*each.shape, *[1] * (inputs.ndim - 2)) for each in (shift, scale))
-        return torch.cat(list(map(torch.addcmul, shifts, groups, scales))).to(inputs.dtype)
-
     def _normalize(self, inputs: Tensor, mean: Tensor | None = None, variance: Tensor | None = None) -> Tensor:
         return F.batch_norm(inputs, mean, variance, self.weight, self.bias, self.training, self.momentum, self.eps)
+
+
+class _Shared(torch.autograd.Function):
+    """Batch norm of groups that span the processes, with one exchange each way for all the groups.
+
+    torch's SyncBatchNorm has neither groups nor a CPU form, and makes the host wait in every layer. This takes the same
+    steps with the fused batch-norm kernels that every device has, and like it keeps only the input for the gradient.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        inputs: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        layer: GroupedBatchNorm,
+        sizes: list[int],
+        world: World,
+    ) -> Tensor:
+        # Without running statistics in float32, a CPU would round these to the input's type.
+        groups, spare = inputs.split(sizes), torch.empty_like(layer.running_mean)
+        own = [each for group in groups for each in torch.batch_norm_update_stats(group, spare, spare, 1.0)]
+        # Each group's mean, mean square and 1, times its count. In float64, the squares lose nothing.
+        sums = F.pad(torch.stack(own).double().view(len(groups), 2, -1), (0, 0, 0, 1), value=1.0)
+        sums[:, 1].addcmul_(sums[:, 0], sums[:, 0])
+        torch._foreach_mul_(sums.unbind(), [group.numel() // group.shape[1] for group in groups])
+        world.total_(sums)
+        sums[:, :2].div_(sums[:, 2:])
+        sums[:, 1].addcmul_(sums[:, 0], sums[:, 0], value=-1)
+        means, variances, counts = sums.to(spare.dtype).unbind(dim=1)
+
+        layer.running_mean.lerp_(means[0], layer.momentum)
+        layer.running_var.lerp_(variances[0].addcdiv(variances[0], counts[0] - 1), layer.momentum)
+        context.save_for_backward(inputs, weight, means, variances, counts)
+        context.sizes, context.world, context.eps = sizes, world, layer.eps
+        statistics = zip(groups, means, variances, strict=True)
+        return _join([F.batch_norm(*each, weight, bias, eps=layer.eps) for each in statistics])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, means, variances, counts = context.saved_tensors
+        groups, gradients, eps = inputs.split(context.sizes), gradient.split(context.sizes), context.eps
+        inverses = (variances + eps).rsqrt_()
+        scales = inverses if weight is None else inverses * weight
+        # For each group, the sums of dy * normalised x and of dy, which are the weight's and the bias's gradients.
+        own = [
+            torch.ops.aten.native_batch_norm_backward(dy, x, scale, None, None, mean, inverse, True, eps, REDUCTIONS)
+            for dy, x, scale, mean, inverse in zip(gradients, groups, scales, means, inverses, strict=True)
+        ]
+        sums = torch.stack([each[place] for place in (1, 2) for each in own]).view(2, len(groups), -1)
+        affine = zip(sums.sum(dim=1), context.needs_input_grad[1:3], strict=True)
+        context.world.total_(sums)
+        # dx = scale * (dy - normalised x * mean(dy * normalised x) - mean(dy))
+        slopes, shifts = sums.mul_(scales).div_(counts).neg_()
+        results = [F.batch_norm(*each, eps=eps) for each in zip(groups, means, variances, slopes, shifts, strict=True)]
+        for result, dy, scale in zip(results, gradients, scales, strict=True):
+            result.addcmul_(dy, scale.view(-1, *[1] * (dy.ndim - 2)))
+        return _join(results), *(each if needed else None for each, needed in affine), None, None, None
+
+
+def _join(groups: list[Tensor]) -> Tensor:
+    return groups[0] if len(groups) == 1 else torch.cat(groups)
 
 
 def group_batch_norms(module: nn.Module, grouping: Grouping) -> None:

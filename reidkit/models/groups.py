@@ -1,11 +1,13 @@
 """How a batch is split among batch-norm groups, and to processes."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from reidkit.errors import UsageError
+from reidkit.utils.deferred import take
 from reidkit.utils.distributed import World
 
 Shares = Sequence[list[int]]
@@ -39,7 +41,7 @@ def own_part(batches: Sequence[Tensor], shares: Shares, world: World) -> tuple[l
     """This process's rows of each batch, and their shares: some whole groups, or else a part of every group."""
     if not spans_processes(shares, world):
         own = world.share(len(shares[0]))
-        pieces = [batch.split(share)[own.start : own.stop] for batch, share in zip(batches, shares, strict=True)]
+        pieces = [_stretches(share)[own.start : own.stop] for share in shares]
     elif (fewest := min(map(min, shares))) < world.size:
         raise UsageError(
             f"{world.size} processes cannot share a batch-norm group that has {fewest} images of one modality. "
@@ -47,10 +49,14 @@ def own_part(batches: Sequence[Tensor], shares: Shares, world: World) -> tuple[l
         )
     else:
         pieces = [
-            [group.split(_evenly(len(group), world.size))[world.rank] for group in batch.split(share)]
-            for batch, share in zip(batches, shares, strict=True)
+            [_stretches(_evenly(len(group), world.size), group.start)[world.rank] for group in _stretches(share)]
+            for share in shares
         ]
-    return [torch.cat(list(each)) for each in pieces], [list(map(len, each)) for each in pieces]
+    return list(map(take, batches, pieces)), [list(map(len, each)) for each in pieces]
+
+
+def _stretches(sizes: Sequence[int], start: int = 0) -> list[range]:
+    return [range(*ends) for ends in pairwise(accumulate(sizes, initial=start))]
 
 
 def _evenly(count: int, parts: int) -> list[int]:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from reidkit.augmentation import View, pipeline
 from reidkit.data import ImageSet, Modality
 from reidkit.models import Encoder, Features
+from reidkit.training.separable import deferred_batches, is_separable
 from reidkit.training.terms import Labelled, LossTerms, Term
+from reidkit.utils.distributed import current_world
 
 
 class Part(NamedTuple):
@@ -34,10 +36,13 @@ class Draw(NamedTuple):
 
     def parts(self) -> Iterator[Part]:
         device = self.images.device
-        augment = pipeline(self.view, device)
-        batches = self.images.batches(self.indices, self.indices.shape[1])
+        if current_world().size > 1 and is_separable(self.view):
+            # Only the encoder knows which rows are this process's, once the method has joined the parts.
+            batches = deferred_batches(self.images, self.view, self.indices)
+        else:
+            batches = map(pipeline(self.view, device), self.images.batches(self.indices, self.indices.shape[1]))
         for images, indices, labels in zip(batches, self.indices.to(device), self.labels.to(device), strict=True):
-            yield Part(augment(images).contiguous(memory_format=torch.channels_last), indices, labels)
+            yield Part(images.contiguous(memory_format=torch.channels_last), indices, labels)
 
 
 Plan = Mapping[str, Draw]
