@@ -149,6 +149,23 @@ def figures(args: Namespace) -> None:
     print(*draw(args.folders, args.output), sep="\n")
 
 
+def doctor(args: Namespace) -> None:
+    from reidkit.runs.doctor import describe_machine, describe_recipes, try_training
+    from reidkit.utils.device import Runtime
+
+    if args.memory is not None and not 0 < args.memory < math.inf:
+        raise UsageError(f"--memory takes a positive number of GB, not {args.memory}.")
+    runtime, registry = Runtime.select(args.device, args.precision), Registry.discover()
+    # Each part is printed as it comes, so that a crash leaves the rest for the report.
+    print(describe_machine(runtime, registry), end="\n\n", flush=True)
+    print(describe_recipes(runtime, registry, args.memory), end="\n\n", flush=True)
+    compiled = runtime.device.type == "cuda" if args.compile is None else args.compile
+    findings, passed = try_training(runtime, registry, compiled=compiled)
+    print(findings)
+    if not passed:
+        raise UsageError("A fast path failed its check. Runs go on without it, more slowly. Please report this output.")
+
+
 def plugins(args: Namespace) -> None:
     from reidkit.config.listing import plugins_table
 

@@ -20,7 +20,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser("reidkit", description=reidkit.__doc__)
     parser.add_argument("--version", action="version", version=f"reidkit {reidkit.__version__}")
     group = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add in (_add_data, _add_training, _add_inference, _add_papers, _add_plugins):
+    for add in (_add_data, _add_training, _add_inference, _add_papers, _add_plugins, _add_doctor):
         add(group)
     # Overrides and images may stand on both sides of an option, and argparse takes only the first stretch.
     args, rest = parser.parse_known_args(arguments)
@@ -119,6 +119,14 @@ def _add_plugins(group: Any) -> None:
     new.add_argument("name", metavar="NAME")
     new.add_argument("--kind", choices=("labeler", "assigner", "loss", "method"), default="labeler")
     new.add_argument("--output", type=Path, metavar="DIR", help="a new folder (default: NAME)")
+
+
+def _add_doctor(group: Any) -> None:
+    doctor = _command(group, "doctor", commands.doctor, "check this installation, and say which recipes fit its GPU")
+    doctor.add_argument("--device", default="auto", help="auto, cpu or cuda:N")
+    doctor.add_argument("--precision", default="auto", help="auto, bf16, fp16 or fp32")
+    doctor.add_argument("--memory", type=float, metavar="GB", help="count for another GPU's free memory")
+    doctor.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU; it takes a minute")
 
 
 def _command(group: Any, name: str, command: Callable[[argparse.Namespace], None], purpose: str) -> Parser:
