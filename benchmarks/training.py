@@ -114,6 +114,13 @@ def our_epoch(bench: Bench) -> float:
     return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-2])["seconds"]
 
 
+def our_closed_form(bench: Bench) -> tuple[float, str]:
+    """From decoded images to the fitted model. It needs ImageNet's weights, since its choices follow the features."""
+    settings = ["data.name=toy", f"data.scale={bench.pick('small', 'full', 'full')}", f"device={bench.device_name}"]
+    results = runs.train("projects/swift/quick.yaml", [*settings, "train.report=false"], output=bench.scratch / "swift")
+    return results["training_seconds"], f"R_plq {results['labels']['visible/r_plq']:.2f}"
+
+
 def epoch_of(step: Callable[[str, Bench], float], bench: Bench) -> tuple[float, str]:
     return EPOCH_STEPS[bench.size] * step("otla", bench), "the steps alone, scaled from one"
 
@@ -133,6 +140,7 @@ CASES = [
         )
         for method in METHODS
     ),
+    Case("swift", lambda bench: "SWIFT quick on the toy set", {"reidkit": our_closed_form}),
     Case(
         "epoch",
         lambda bench: f"OTLA, {EPOCH_STEPS[bench.size]} steps of {describe_step('otla', bench)}",
