@@ -28,8 +28,6 @@ class ScheduledOptimizer:
         # torch would make these at its first step. Made now, they can be restored and reset in place.
         for value in self.parameters.values():
             self.torch.state[value] = options.initial_state(value)
-        # A capturable optimiser must take a few steps before its capture, and torch would warn of the first.
-        vars(self.torch)["_warned_capturable_if_run_uncaptured"] = True
         types = {each.training_type for each in module.modules() if isinstance(each, Encoder) and each.bf16}
         self.scale = LossScale(device) if torch.float16 in types else None
 

@@ -24,7 +24,11 @@ class Tally(TorchDispatchMode):
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = kernel(*args, **(kwargs or {}))
-        self.random |= torch.Tag.nondeterministic_seeded in kernel.tags
+        if torch.Tag.nondeterministic_seeded in kernel.tags:
+            # Attention has this tag even with no dropout.
+            names = [each.name for each in kernel._schema.arguments]
+            given = dict(zip(names, args, strict=False)) | (kwargs or {})
+            self.random |= "dropout_p" not in names or bool(given.get("dropout_p"))
         if any(each.alias_info for each in kernel._schema.returns):
             return result
         for storage in [each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)]:
