@@ -72,5 +72,5 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     is_stage = isinstance(module, nn.Sequential) and all(any(True for _ in part.children()) for part in parts)
     if is_stage or isinstance(module, nn.ModuleList | nn.ModuleDict) or "blocks" in module._modules:
         yield from (block for part in parts for block in blocks_of(part))
-    elif parts and list(module.parameters()):
+    elif parts and any(True for _ in module.parameters()):
         yield module

@@ -80,12 +80,12 @@ class Recomputation:
         output, repeated = checkpoint(run, *inputs, use_reentrant=False), True
         return output
 
-    def reach(self, blocks: Sequence[nn.Module]) -> None:
+    def reach(self, blocks: Sequence[Any]) -> None:
         """Let these blocks be computed again whenever `by_block` is on. Their tensors keep their names."""
         for block in blocks:
             if not hasattr(block, "recomputation"):
                 block.__class__ = _recomputed(type(block))
-            vars(block)["recomputation"] = self
+            block.recomputation = self
 
     def _set(self, values: Sequence[dict[str, Any]]) -> None:
         for each, value in zip(self.settings, values, strict=True):

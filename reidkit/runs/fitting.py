@@ -241,7 +241,7 @@ def _count(encoder: Encoder, size: tuple[int, int], way: Way) -> Costs:
             loss = encoder(images).embedding.sum()
             if learns:
                 loss.backward()
-    unknown = [each for each in encoder.backbone.modules() if isinstance(each, _BatchNorm)]
+    unknown: list[object] = [each for each in encoder.backbone.modules() if isinstance(each, _BatchNorm)]
     unknown += [each for each in encoder.head.modules() if isinstance(each, _BatchNorm | GroupedBatchNorm)]
     return Costs(tally.peak / EMBEDDED, weights, encoder.width, separable=not (tally.random or unknown))
 
