@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 import reidkit
-from benchmarks import plain
+from benchmarks import crowding, plain
 from benchmarks.harness import Bench, Case, Contender
 from benchmarks.plain import Shape
 from benchmarks.training import forward_floor, settings_of, shape_of
@@ -28,6 +28,7 @@ from reidkit.data.decoding import decode_all
 from reidkit.data.toy import Toy
 from reidkit.evaluation.protocols import SysuEvaluator
 from reidkit.inference import Model, embed
+from reidkit.search import Index
 from reidkit.training.checkpoint import Checkpoint, Position
 
 Files = Callable[[Bench], list[Path]]
@@ -217,6 +218,19 @@ def importing_torch(bench: Bench) -> float:
     return python(bench, "-c", "import torch, torchvision")
 
 
+def one_image(name: str, bench: Bench) -> float:
+    """The best of three runs of a command, on an index of a hundred images."""
+    model, paths, index = save_model(bench), toy_images(bench), bench.scratch / "index"
+    if name == "search":
+        Index(index, model, device=bench.device_name).add(paths[:100], modality="visible")
+    words = [index, paths[0]] if name == "search" else [model, paths[0], "--output", bench.scratch / "one.npz"]
+    return min(command(bench, name, *words, "--modality", "infrared", "--device", bench.device_name) for _ in range(3))
+
+
+def importing_torch_alone(bench: Bench) -> float:
+    return min(python(bench, "-c", "import torch") for _ in range(3))
+
+
 def first_run(bench: Bench) -> None:
     short_run(bench, "first")
 
@@ -233,6 +247,16 @@ CASES = [
         {"reidkit train": first_step, "reidkit --help": help_page, "importing torchvision": importing_torch},
         first_run,
     ),
+    Case(
+        "one-image",
+        lambda bench: f"a whole command, {network(bench)}",
+        {
+            "reidkit search": partial(one_image, "search"),
+            "reidkit embed": partial(one_image, "embed"),
+            "importing torch": importing_torch_alone,
+        },
+    ),
+    *crowding.CASES,
     Case(
         "decode",
         lambda bench: f"{bench.pick('2,944', '44,745', '447,450')} files for {network(bench)}",

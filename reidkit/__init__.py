@@ -7,6 +7,7 @@ import pluggy
 
 from reidkit.errors import UsageError
 from reidkit.registry import PluginFiles, plugin_files
+from reidkit.utils.openmp import spin_briefly
 
 if TYPE_CHECKING:
     from reidkit.config import Overrides
@@ -16,6 +17,7 @@ __all__ = ["UsageError", "hookimpl", "load", "plugin_files", "train"]
 __version__ = "0.3.0"
 
 hookimpl = pluggy.HookimplMarker("reidkit")
+spin_briefly()
 
 
 def load(run: str | Path, *, device: str = "auto", precision: str = "auto", plugins: PluginFiles = ()) -> "Model":
