@@ -231,7 +231,7 @@ class Model:
             said = Description.model_validate(description)
             with torch.random.fork_rng([]):
                 backbone = _backbone(said.backbone, registry)
-                encoder = Encoder(backbone, said.architecture, bf16=runtime.bf16)
+                encoder = Encoder(backbone, said.architecture).use(runtime)
             encoder.load_state_dict(tensors)
         except (pydantic.ValidationError, KeyError, TypeError, RuntimeError) as error:
             raise UsageError(f"{path} is damaged, or does not fit the installed backbone: {error}") from None

@@ -1,7 +1,10 @@
 """What a process loads and sets before it does any work."""
 
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +39,19 @@ print(*sys.modules)
     assert "reidkit.search" in loaded and not loaded & {*HEAVY, "reidkit.components"}
 
 
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, 3000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
+)
+def test_openmp_spins_briefly_unless_the_user_says_otherwise(given, spins):
+    if not (library := next(Path(torch.__file__).parent.glob("lib/libgomp*"), None)):
+        pytest.skip("needs a torch that ships GNU's OpenMP")
+    others = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "GOMP_", "KMP_"))}
+    script = f"import reidkit, ctypes; ctypes.CDLL({str(library)!r})"
+    environment = {**others, **given, "OMP_DISPLAY_ENV": "verbose"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, check=True, capture_output=True, text=True)
+    assert re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr) == [str(spins)]
+
+
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_a_seed_gives_torchvisions_resnet_and_leaves_the_same_later_draws(name):
     images = torch.randn(2, 3, 32, 32)
@@ -67,3 +83,7 @@ def test_a_model_opens_with_every_weight_of_its_file(tmp_path):
     model.save(tmp_path / "model.safetensors")
     opened, images = reidkit.load(tmp_path, device="cpu", precision="fp32"), torch.rand(2, 3, 32, 16)
     assert opened.embed(images, modality="visible").equal(model.embed(images, modality="visible"))
+    # A card without bfloat16 falls back on float32.
+    with torch.no_grad():
+        unfolded = reidkit.load(tmp_path, device="cpu", precision="fp16").encoder(images)
+        assert unfolded.embedding.equal(model.encoder(images).embedding)

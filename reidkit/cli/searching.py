@@ -73,7 +73,7 @@ def _add_images(parser: ArgumentParser, count: str) -> None:
 
 def _add_runtime(parser: ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N")
-    parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), default="auto")
+    parser.add_argument("--precision", choices=("auto", "bf16", "fp16", "fp32"), default="auto")
 
 
 def _add_filters(parser: ArgumentParser) -> None:
