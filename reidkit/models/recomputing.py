@@ -84,7 +84,7 @@ class Recomputation:
         """Let these blocks be computed again whenever `by_block` is on. Their tensors keep their names."""
         for block in blocks:
             if not hasattr(block, "recomputation"):
-                block.__class__ = _recomputed(type(block))
+                block.__class__ = _recomputed(block.__class__)
             block.recomputation = self
 
     def _set(self, values: Sequence[dict[str, Any]]) -> None:
