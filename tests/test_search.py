@@ -10,6 +10,7 @@ from PIL import Image
 import reidkit
 from reidkit import UsageError
 from reidkit.clustering import approximate, cluster, nearest_neighbours
+from reidkit.clustering.streaming import UnitRows
 from reidkit.evaluation import label_agreement, rerank
 from reidkit.search import ExactSearch, FaissSearch, Index
 from reidkit.search.store import Store
@@ -55,9 +56,9 @@ def test_clustering_can_take_its_neighbours_from_faiss(device):
 def test_a_refinement_keeps_the_best_of_the_neighbours_neighbours(monkeypatch, device, columns):
     monkeypatch.setattr(approximate, "FOLLOWED", 3)
     monkeypatch.setattr(arrays, "BLOCK_ELEMENTS", 2000)
-    features, rows = torch.randint(-2, 3, (60, 6)).float(), range(10, 50)
+    features, rows = torch.randint(2, (60, 16)) / 2 - 0.25, range(10, 50)
     known = columns.start + torch.rand(60, len(columns)).argsort()[:, :5]
-    found, similarities = approximate.refine(features.to(device), known.to(device), rows, columns)
+    found, similarities = approximate.refine(UnitRows(features, device), known.to(device), rows, columns)
     products = (features @ features.T).fill_diagonal_(torch.inf)
     for row, own in zip(rows, found.tolist(), strict=True):
         tried = {*known[row].tolist(), *known[known[row, :3], :3].flatten().tolist(), *({row} & set(columns))}

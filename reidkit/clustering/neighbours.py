@@ -1,18 +1,21 @@
-"""Nearest neighbours: exact, tile by tile, or from faiss."""
+"""Nearest neighbours: exact, tile by tile, or approximate."""
 
-import math
 from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from reidkit.clustering.approximate import REFINEMENTS, approximate_search, least_similarities, refine
+from reidkit.clustering.selection import Best, stretches
+from reidkit.clustering.streaming import Device, UnitRows
 from reidkit.errors import UsageError, suggest
-from reidkit.utils.arrays import Array, block_elements, dot_products, like, stable_topk, unit_rows
+from reidkit.utils.arrays import Array, dot_products, like
 from reidkit.utils.distributed import current_world
 
-Backend = Literal["exact", "faiss"]
-RUN = 16
+Backend = Literal["exact", "auto", "faiss"]
+"""`faiss` is an approximate search in the manner of that library's inverted file. `auto` takes it for large sets."""
+EXACT_ROWS = 100_000
+"""`auto` searches among up to this many rows exactly."""
 
 
 class Neighbours(NamedTuple):
@@ -26,79 +29,60 @@ class Neighbours(NamedTuple):
     """(N,): the squared distance to the farthest of all rows."""
 
 
-def nearest_neighbours(features: Array, k: int, among: slice = slice(None), backend: Backend = "exact") -> Neighbours:
+def nearest_neighbours(
+    features: Array | UnitRows, k: int, among: slice = slice(None), backend: Backend = "exact", *, device: Device = None
+) -> Neighbours:
     """The `k` nearest of each row by cosine, among a stretch of the rows, or the whole stretch if it is shorter.
 
-    The result holds the same kind of array as `features`.
+    The features pass through `device` in tiles, and are never copied whole. The result holds NumPy arrays if they are
+    one, and otherwise tensors on that device.
     """
     if backend not in get_args(Backend):
         raise UsageError(f"Unknown source of neighbours '{backend}'. {suggest(backend, get_args(Backend))}")
     if k < 1:
         raise UsageError(f"k must be at least 1, not {k}.")
-    columns = range(len(features))[among]
-    rows, search = current_world().share(len(features)), _exact if backend == "exact" else _approximate
-    own = search(unit_rows(features), min(k, len(columns)), rows, columns)
-    indices, similarities, least = (_with_other_shares(each, rows, len(features)) for each in own)
-    return Neighbours(
-        *(like(features, each) for each in (indices, squared_distance(similarities), squared_distance(least)))
-    )
+    unit = UnitRows.of(features, device)
+    rows, columns = current_world().share(len(unit)), range(len(unit))[among]
+    exact = backend == "exact" or (backend == "auto" and len(columns) <= EXACT_ROWS)
+    own = (_exact if exact else _approximate)(unit, min(k, len(columns)), rows, columns)
+    indices, similarities, least = (_with_other_shares(each, rows, len(unit)) for each in own)
+    found = indices, squared_distance(similarities), squared_distance(least)
+    return Neighbours(*(each if features is unit else like(features, each) for each in found))  # type: ignore[arg-type]
 
 
 def squared_distance(similarity: Tensor) -> Tensor:
     return (2 - 2 * similarity).clamp(min=0)
 
 
-def _exact(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:
+def _exact(features: UnitRows, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:
     """For the rows: the nearest columns, their similarities, and the least similarity."""
-    count, side = len(rows), math.isqrt(block_elements(features.device))
-    indices = features.new_zeros((count, k), dtype=torch.long)
-    best, least = features.new_full((count, k), -torch.inf), features.new_full((count,), torch.inf)
-
-    def offer(tile: Tensor, row: int, column: int) -> None:
-        """Tiles must come from left to right, so that ties stay with the lower index."""
-        own = slice(row - rows.start, row - rows.start + len(tile))
-        least[own] = least[own].minimum(tile.amin(dim=1))
-        tile.diagonal(row - column).fill_(torch.inf)
-        chosen = _contenders(tile, best[own, -1:], k)
-        values, order = torch.cat([best[own], tile.gather(1, chosen)], dim=1).sort(dim=1, descending=True, stable=True)
-        best[own], indices[own] = values[:, :k], torch.cat([indices[own], column + chosen], 1).gather(1, order[:, :k])
-
-    # A tile serves its mirror image too, which halves the arithmetic.
+    device, dtype = features.device, features.dtype
+    numbers = torch.arange(len(features), device=device)
+    indices, similarities = numbers.new_empty(len(features), k), numbers.new_empty(len(features), k, dtype=dtype)
+    least = numbers.new_full((len(features),), torch.inf, dtype=dtype)
+    best = {strip: Best(len(strip), k, dtype, device) for strip in stretches(rows, device)}
+    # A tile serves its mirror image too, which halves the arithmetic. Each row still meets the columns in order.
     mirrored = rows == columns
-    for row in rows[::side]:
-        for column in range(row if mirrored else columns.start, columns.stop, side):
-            tile = dot_products(features[row : rows.stop][:side], features[column : columns.stop][:side])
-            offer(tile, row, column)
-            if mirrored and column > row:
-                offer(tile.T, column, row)
-    return indices, best, least
+    for strip in stretches(rows, device):
+        queries, own = features[strip], slice(strip.start, strip.stop)
+        for stretch in stretches(columns[strip.start - rows.start :] if mirrored else columns, device):
+            tile, other = dot_products(queries, features[stretch]), slice(stretch.start, stretch.stop)
+            least[own].clamp_(max=tile.amin(dim=1))
+            tile.diagonal(strip.start - stretch.start).fill_(torch.inf)
+            best[strip].offer(tile, numbers[other])
+            if mirrored and stretch != strip:
+                least[other].clamp_(max=tile.amin(dim=0))
+                best[stretch].offer(tile, numbers[own], transposed=True)
+        similarities[own], indices[own] = best.pop(strip).settle()
+    own = slice(rows.start, rows.stop)
+    return indices[own], similarities[own], least[own]
 
 
-def _contenders(tile: Tensor, worst: Tensor, k: int) -> Tensor:
-    """Each row's best columns, at least as far down as those that beat its `worst`.
-
-    Few do once a row has seen some tiles, and a maximum over runs of columns finds them far faster than topk.
-    """
-    if tile.shape[1] % RUN:
-        return stable_topk(tile, k)
-    # Reduced in the order of memory, also when the tile is a transposed one.
-    peaks = tile.unflatten(1, (-1, RUN)).amax(2) if tile.is_contiguous() else tile.T.unflatten(0, (-1, RUN)).amax(1).T
-    runs = stable_topk(peaks, _most_above(peaks, worst, k)).sort(dim=1).values
-    columns = (RUN * runs[:, :, None] + torch.arange(RUN, device=tile.device)).flatten(1)
-    values = tile.gather(1, columns)
-    return columns.gather(1, stable_topk(values, _most_above(values, worst, k)))
-
-
-def _most_above(values: Tensor, worst: Tensor, k: int) -> int:
-    return max(1, min(k, int((values > worst).sum(dim=1).max())))
-
-
-def _approximate(features: Tensor, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:
-    queries, entries = features[rows.start : rows.stop], features[columns.start : columns.stop]
-    indices = columns.start + approximate_search(queries, entries, k)
+def _approximate(features: UnitRows, k: int, rows: range, columns: range) -> tuple[Tensor, Tensor, Tensor]:
+    indices = approximate_search(features, k, rows, columns)
     for _ in range(REFINEMENTS):
         indices, similarities = refine(features, _with_other_shares(indices, rows, len(features)), rows, columns)
-    return indices, similarities, least_similarities(queries, entries)
+    return indices, similarities, least_similarities(features, rows, columns)
 
 
 def _with_other_shares(own: Tensor, rows: range, count: int) -> Tensor:

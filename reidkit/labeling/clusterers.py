@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from reidkit.clustering import Backend, Graph, Variant, dbscan, jaccard_graph
@@ -11,7 +12,6 @@ from reidkit.data import Modality
 from reidkit.labels import renumber
 from reidkit.options import Count, Radius
 from reidkit.utils.arrays import Integers, integers
-from reidkit.utils.extras import import_faiss
 
 
 class Samples(NamedTuple):
@@ -34,8 +34,10 @@ class FixedLabels:
 
 def call_labeler(labeler: Labeler, features: Tensor, samples: Samples) -> Tensor:
     """The labeler's answer, checked and renumbered."""
-    # Copies, since the caller goes on to use what the labeler might change in place.
-    answer = labeler(features.clone(), samples._replace(cameras=samples.cameras.to(features.device, copy=True)))
+    # Copies, since the caller goes on to use what the labeler might change in place. Dbscan only reads, in any type.
+    reads = type(labeler).__call__ is Dbscan.__call__
+    given = features if reads else features.to(torch.promote_types(features.dtype, torch.float32), copy=True)
+    answer = labeler(given, samples._replace(cameras=samples.cameras.to(features.device, copy=True)))
     labels = integers(answer, f"The labels from {type(labeler).__name__}", len(features))
     return renumber(labels.to(features.device))
 
@@ -50,8 +52,6 @@ class JaccardOptions:
     def __post_init__(self) -> None:
         if self.k2 > self.k1:
             raise ValueError(f"k2 ({self.k2}) cannot exceed k1 ({self.k1}).")
-        if self.neighbours == "faiss":
-            import_faiss()
 
     def graph(self, features: Tensor, eps: float) -> Graph:
         variant: Variant = getattr(self, "variant", "cluster")

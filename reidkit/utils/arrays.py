@@ -122,6 +122,26 @@ def stable_order(values: Tensor) -> Tensor:
     return keys.bitwise_and_(0xFFFFFFFF)
 
 
+def stable_sort(values: Tensor) -> Tensor:
+    """The order of a flat tensor of floats, or of integers from 0 up. Ties keep their order."""
+    if values.is_floating_point():
+        return stable_order(values[None])[0]
+    shift = len(values).bit_length()
+    if not (values.is_cpu and len(values)) or int(values.max()).bit_length() + shift > 63:
+        return values.argsort(stable=True)
+    keys = (values.numpy() << shift) | np.arange(len(values))
+    keys.sort()
+    return torch.from_numpy(keys).bitwise_and_(2**shift - 1)
+
+
+def places_above(values: Tensor, floors: Tensor) -> Tensor:
+    """The flat positions, ascending, at which `values > floors`."""
+    if values.is_cpu:
+        # NumPy takes a sixth of torch's time for both steps.
+        return torch.from_numpy(np.flatnonzero(values.numpy() > floors.numpy()))
+    return (values > floors).flatten().nonzero()[:, 0]
+
+
 def stable_topk(scores: Tensor, k: int) -> Tensor:
     """The columns of each row's `k` highest scores, or all if there are fewer. Ties go to the lower column."""
     values, indices = scores.topk(min(k + 1, scores.shape[1]), dim=1)
