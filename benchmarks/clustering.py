@@ -1,4 +1,4 @@
-"""Relabelling: clustering, and optimal transport."""
+"""Relabelling: clustering, optimal transport and matching."""
 
 from functools import partial
 
@@ -10,15 +10,19 @@ from torch import Tensor
 
 from benchmarks.harness import Bench, Case
 from benchmarks.training import arithmetic_rate
+from reidkit.assigners import cosine_scores
 from reidkit.clustering import cluster, dbscan, jaccard_graph
 from reidkit.evaluation import label_quality
 from reidkit.utils.arrays import row_blocks
+from reidkit_asm import ProgressiveMatching
 from reidkit_otla import sinkhorn
 
 WIDE = {"small": (2_060, 2048), "sysu": (22_258, 2048), "large": (222_580, 2048)}
 NARROW = {"small": (10_000, 128), "sysu": (100_000, 128), "large": (1_000_000, 128)}
 COPIES = {"small": (12_000, 128), "sysu": (22_258, 2048), "large": (222_580, 128)}
 PLANS = {"small": (2_060, 206), "sysu": (11_909, 395), "large": (119_090, 3_950)}
+SHARP = {"small": 500, "sysu": 5_000, "large": 10_000}
+MATCHES = {"small": 400, "sysu": 10_000, "large": 90_000}
 
 
 def people(count: int, width: int, bench: Bench, noise: float = 1.0, each: int = 56) -> tuple[Tensor, Tensor]:
@@ -90,6 +94,20 @@ def transport(theirs: bool, bench: Bench) -> float:
     return bench.time(lambda: ot.sinkhorn(*shares, costs, 1, "sinkhorn_stabilized", 100, stopThr=0, warn=False))
 
 
+def sharp_transport(bench: Bench) -> tuple[float, str]:
+    side, found = SHARP[bench.size], []
+    scores = 25 * (10 * torch.randn(side, side, device=bench.device)).double().log_softmax(dim=1)
+    return bench.time(lambda: found.append(sinkhorn(scores).iterations)), f"{found[0]:,} iterations"
+
+
+def matching(bench: Bench) -> tuple[float, str]:
+    count, found = MATCHES[bench.size], []
+    centres = torch.randn(count, 128, device=bench.device)
+    rows, columns = (F.normalize(centres + 1.2 * torch.randn_like(centres)) for _ in range(2))
+    seconds = bench.time(lambda: found.append(ProgressiveMatching()(cosine_scores(rows, columns))))
+    return seconds, f"{(found[0].cpu() == torch.arange(count)).float().mean():.1%} are matched to their own person"
+
+
 def transport_floor(bench: Bench) -> tuple[float, str]:
     kernel = torch.rand(PLANS[bench.size], dtype=torch.float64, device=bench.device)
     return 200 * bench.time(kernel.sum), "reading the kernel twice an iteration"
@@ -134,4 +152,6 @@ CASES = [
             "memory floor": transport_floor,
         },
     ),
+    Case("transport-sharp", lambda bench: f"sharp scores, {SHARP[bench.size]:,} a side", {"reidkit": sharp_transport}),
+    Case("matching", lambda bench: f"PGM's matching of {MATCHES[bench.size]:,} clusters a side", {"reidkit": matching}),
 ]

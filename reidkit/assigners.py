@@ -1,9 +1,10 @@
 """Assigners, which say which visible class each infrared item is of: the contract, `none`, `truth` and `file`."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,48 @@ from reidkit.data import Dataset, Modality
 from reidkit.errors import UsageError
 from reidkit.labeling import FileLabeler, TrueLabeler
 from reidkit.labels import centroids, commonest
-from reidkit.utils.arrays import Array, integers, matrix
+from reidkit.utils.arrays import Array, dot_products, integers, matrix
 
 logger = logging.getLogger(__name__)
+
+DENSE_SCORES = 2**26
+"""Up to so many scores, which is 8,192 a side, are held and matched as one matrix."""
+
+
+@dataclass(frozen=True)
+class LazyScores:
+    """A (rows, columns) matrix of scores that is too large to hold, and is computed a block at a time."""
+
+    shape: tuple[int, int]
+    device: torch.device
+    block: Callable[[Tensor, Tensor], Tensor]
+    """Gives the scores of these row numbers for these column numbers."""
+
+    @classmethod
+    def of(cls, scores: "Array | LazyScores", name: str = "scores") -> "LazyScores":
+        if isinstance(scores, LazyScores):
+            return scores
+        held = matrix(scores, name)
+        return cls((len(held), held.shape[1]), held.device, lambda rows, columns: held[rows[:, None], columns])
+
+    @property
+    def T(self) -> "LazyScores":
+        return LazyScores(self.shape[::-1], self.device, lambda rows, columns: self.block(columns, rows).T)
+
+    def dense(self) -> Tensor:
+        return self.block(*(torch.arange(count, device=self.device) for count in self.shape))
+
+
+Scores = Tensor | LazyScores
+
+
+def cosine_scores(rows: Tensor, columns: Tensor) -> Scores:
+    """Return `rows @ columns.T` for unit rows, which beyond `DENSE_SCORES` entries is left to be computed in blocks."""
+    if len(rows) * len(columns) <= DENSE_SCORES:
+        return rows @ columns.T
+    return LazyScores(
+        (len(rows), len(columns)), rows.device, lambda down, across: dot_products(rows[down], columns[across])
+    )
 
 
 class Items(NamedTuple):
@@ -51,11 +91,12 @@ class Assigner(Protocol):
         """Return a column for each row of the (rows, columns) `scores`, or -1. A higher score is a better match.
 
         Rows are infrared items and columns are visible classes. A method that matches clusters also asks the other
-        way round. Three class attributes ask for more:
+        way round. Four class attributes ask for more:
 
         - with `uses_features = True`, it is also given `rows` and `columns`, which are `Items`;
         - with `augmented = True`, it is given a second matrix of scores, from channel-augmented visible images;
-        - with `soft = True`, it returns (rows, columns) weights of 0 or more, and a row of zeros matches nothing.
+        - with `soft = True`, it returns (rows, columns) weights of 0 or more, and a row of zeros matches nothing;
+        - with `blockwise = True`, scores too many to hold come as `LazyScores`. A subclass must say so again.
         """
 
 
@@ -127,10 +168,15 @@ def is_soft(assigner: object) -> bool:
     return getattr(assigner, "soft", False) is True
 
 
-def call_assigner(assigner: Assigner, scores: Tensor, *augmented: Tensor, **items: Items) -> Assignment:
+def call_assigner(assigner: Assigner, scores: Scores, *augmented: Scores, **items: Items) -> Assignment:
     """Call the assigner, with `rows` and `columns` if it needs them, and check its answer."""
     name = f"The targets from {type(assigner).__name__}"
-    answer = assigner(scores, *augmented, **(items if needs_features(assigner) else {}))
+    # Not inherited, since a subclass's own code may expect a tensor.
+    blockwise = vars(type(assigner)).get("blockwise") is True
+    given: list[Any] = [
+        each if blockwise or not isinstance(each, LazyScores) else each.dense() for each in (scores, *augmented)
+    ]
+    answer = assigner(*given, **(items if needs_features(assigner) else {}))
     if is_soft(assigner):
         weights = matrix(answer, name).detach().to(scores.device)
         if weights.shape != scores.shape or weights.min() < 0:
@@ -140,7 +186,7 @@ def call_assigner(assigner: Assigner, scores: Tensor, *augmented: Tensor, **item
         return Assignment(weights.argmax(dim=1).where(matched, -1), shares.float())
     if getattr(answer, "shape", None) == scores.shape:
         raise UsageError(f"{name} are a matrix. To return soft targets, give its class the attribute `soft = True`.")
-    targets = integers(answer, name, len(scores)).to(scores.device)
+    targets = integers(answer, name, scores.shape[0]).to(scores.device)
     if targets.min() < -1 or targets.max() >= scores.shape[1]:
         raise UsageError(f"{name} must be from -1 to {scores.shape[1] - 1}, not {targets.min()} to {targets.max()}.")
     return Assignment(targets)

@@ -1,34 +1,90 @@
 """Assigners that match clusters one to one, in as many rounds as it takes."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from torch import Tensor
 
+from reidkit import assigners
+from reidkit.assigners import LazyScores
+from reidkit.clustering.selection import Best, stretches
 from reidkit.options import Positive
 from reidkit.utils.arrays import Array, matrix
 
 LOWEST_SCORE = -30.0
 """Log-probabilities can be so low that their costs would drown all others."""
+SHORTLIST, PASSES = 32, 3
 
 
 class ProgressiveMatching:
     """PGM's matching: the cheapest one-to-one assignment, repeated for the rows that are left over.
 
-    It maps (rows, columns) scores to a column for each row, at the cost exp(-score) (Wu and Ye, CVPR 2023).
+    It maps (rows, columns) scores to a column for each row, at the cost exp(-score) (Wu and Ye, CVPR 2023). Beyond
+    8,192 x 8,192 scores, it works from a shortlist of each row's best columns, and is approximate.
     """
 
-    def __call__(self, scores: Array) -> Tensor:
-        similarity = matrix(scores, "scores")
-        costs = (-similarity.double().clamp(min=LOWEST_SCORE)).exp().cpu().numpy()
-        targets = np.full(len(costs), -1)
-        while len(waiting := np.flatnonzero(targets < 0)):
-            rows, columns = linear_sum_assignment(costs[waiting])
-            targets[waiting[rows]] = columns
-        return torch.from_numpy(targets).to(similarity.device)
+    blockwise: ClassVar[bool] = True
+
+    def __call__(self, scores: Array | LazyScores) -> Tensor:
+        lazy = LazyScores.of(scores)
+        targets = torch.full(lazy.shape[:1], -1, device=lazy.device)
+        columns = torch.arange(lazy.shape[1], device=lazy.device)
+        while len(waiting := (targets < 0).nonzero()[:, 0]):
+            rows, matches = _one_to_one(lazy, waiting, columns)
+            targets[rows] = matches
+        return targets
+
+
+def _one_to_one(scores: LazyScores, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Pair off these rows and columns until one side runs out."""
+    pairs = []
+    for _ in range(PASSES):
+        if len(rows) * len(columns) > assigners.DENSE_SCORES:
+            flipped = len(rows) > len(columns)
+            found = _shortlisted(scores.T, columns, rows)[::-1] if flipped else _shortlisted(scores, rows, columns)
+            pairs.append(found)
+            rows, columns = rows[~torch.isin(rows, found[0])], columns[~torch.isin(columns, found[1])]
+    # The rest is usually one small problem. If many rows still want the same columns, it is dealt out into several.
+    parts = min(len(rows), len(columns), math.ceil(math.sqrt(len(rows) * len(columns) / assigners.DENSE_SCORES)))
+    for part in range(parts):
+        down, across = rows[part::parts], columns[part::parts]
+        first, second = linear_sum_assignment(_costs(scores.block(down, across)))
+        pairs.append((down[torch.from_numpy(first)], across[torch.from_numpy(second)]))
+    return torch.cat([first for first, _ in pairs]), torch.cat([second for _, second in pairs])
+
+
+def _shortlisted(scores: LazyScores, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The cheapest pairs among each row's best columns. If they cover every row, no assignment is cheaper."""
+    count, k, lists = len(rows), min(SHORTLIST, len(columns)), []
+    for strip in stretches(range(count), scores.device):
+        best = Best(len(strip), k, torch.float32, scores.device)
+        for stretch in stretches(range(len(columns)), scores.device):
+            tile = scores.block(rows[strip.start : strip.stop], columns[stretch.start : stretch.stop])
+            best.offer(matrix(tile, "scores").float(), torch.arange(stretch.start, stretch.stop, device=scores.device))
+        lists.append(best.settle())
+    costs, places = _costs(torch.cat([each for each, _ in lists])), torch.cat([each for _, each in lists]).cpu().numpy()
+    # A spare column for each row stands for all those off its list, none of which costs less than its last.
+    costs = np.column_stack([costs, costs[:, -1] * (1 + 1e-6)])
+    places = np.column_stack([places, len(columns) + np.arange(count)])
+    # scipy takes a cost of zero for no edge.
+    edges = (
+        costs.ravel().clip(min=1e-300),
+        places.ravel().astype(np.int32),
+        np.arange(count + 1, dtype=np.int32) * (k + 1),
+    )
+    first, second = min_weight_full_bipartite_matching(csr_array(edges, shape=(count, len(columns) + count)))
+    real = second < len(columns)
+    return rows[torch.from_numpy(first[real])], columns[torch.from_numpy(second[real])]
+
+
+def _costs(scores: Tensor) -> np.ndarray:
+    return (-scores.double().clamp(min=LOWEST_SCORE)).exp().cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -41,10 +97,14 @@ class AugmentedMatching:
     plain_gain: Positive = 2.0
     augmented_gain: Positive = 1.0
     augmented: ClassVar[bool] = True
+    blockwise: ClassVar[bool] = True
 
     def fuse(self, scores: Array, augmented: Array) -> Tensor:
         plain = torch.sigmoid(self.plain_gain * matrix(scores, "scores"))
         return plain * torch.sigmoid(self.augmented_gain * matrix(augmented, "augmented scores").to(plain))
 
-    def __call__(self, scores: Array, augmented: Array) -> Tensor:
-        return ProgressiveMatching()(self.fuse(scores, augmented))
+    def __call__(self, scores: Array | LazyScores, augmented: Array | LazyScores) -> Tensor:
+        if not isinstance(scores, LazyScores) and not isinstance(augmented, LazyScores):
+            return ProgressiveMatching()(self.fuse(scores, augmented))
+        plain, other = LazyScores.of(scores), LazyScores.of(augmented, "augmented scores")
+        return ProgressiveMatching()(replace(plain, block=lambda *at: self.fuse(plain.block(*at), other.block(*at))))
