@@ -1,5 +1,6 @@
 """The rows of a large array that are most similar to a query. The array may be memory-mapped."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ from torch import Tensor
 from reidkit.utils.arrays import dot_products, row_blocks, stable_topk, viewed
 from reidkit.utils.extras import import_faiss
 
+logger = logging.getLogger(__name__)
+
 CPU = torch.device("cpu")
 QUERY_BLOCK, MANY_QUERIES = 1024, 256
 SHORTLIST = 400
 TRAINING_ROWS = 4_000
 GPU_MOST = 2048
 """The most neighbours that faiss finds on a GPU."""
+GPU_SCRATCH = 2**31
+"""Bytes for faiss's working memory on a GPU, of which it takes up to 1.5 GiB at the start."""
 
 
 class ExactSearch:
@@ -108,8 +113,6 @@ class FaissSearch:
         self.on_gpu = faiss_runs_on(device)
         if self.on_gpu:
             self.index = self._half_precision(device)
-            for block in row_blocks(*vectors.shape):
-                self.index.add(vectors[block])
         elif index is None:
             rows = np.arange(len(vectors)) if rows is None else rows
             self.index = self._trained(vectors[rows[:: max(1, len(rows) // TRAINING_ROWS)]])
@@ -128,7 +131,7 @@ class FaissSearch:
         self, queries: Tensor, k: int, allowed: np.ndarray | None = None, shortlist: int | None = None
     ) -> tuple[Tensor, Tensor]:
         length, points = min(len(self.vectors), max(SHORTLIST, shortlist or 10 * k)), queries.cpu().numpy()
-        if self.on_gpu and (k > GPU_MOST or allowed is not None):
+        if self.on_gpu and (self.index is None or k > GPU_MOST or allowed is not None):
             return ExactSearch(self.vectors, self.device)(queries, k, allowed)
         options = None
         if not self.on_gpu:
@@ -169,9 +172,23 @@ class FaissSearch:
         return index
 
     def _half_precision(self, device: torch.device) -> Any:
-        options, self.resources = self.faiss.GpuIndexFlatConfig(), self.faiss.StandardGpuResources()
-        options.device, options.useFloat16 = device.index, True
-        return self.faiss.GpuIndexFlatIP(self.resources, self.vectors.shape[1], options)
+        """Every row on the GPU, or None if they do not fit."""
+        # faiss allocates outside torch's cache, and copies its rows whenever it grows.
+        torch.cuda.empty_cache()
+        cause = "too little of its memory is free"
+        if self.vectors.nbytes + GPU_SCRATCH <= torch.cuda.mem_get_info(device)[0]:
+            try:
+                options, resources = self.faiss.GpuIndexFlatConfig(), self.faiss.StandardGpuResources()
+                options.device, options.useFloat16 = device.index, True
+                index = self.faiss.GpuIndexFlatIP(resources, self.vectors.shape[1], options)
+                for block in row_blocks(*self.vectors.shape):
+                    index.add(self.vectors[block])
+                self.resources = resources
+                return index
+            except (RuntimeError, MemoryError) as error:
+                cause = str(error).partition("\n")[0]
+        logger.warning("faiss cannot hold the index on %s: %s. It is searched exactly, in blocks.", device, cause)
+        return None
 
 
 def faiss_runs_on(device: torch.device) -> bool:
