@@ -1,5 +1,6 @@
 """Arithmetic on label vectors, in which a negative value leaves an image out."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reidkit.errors import UsageError
-from reidkit.utils.arrays import Array, Integers, integers, like, widened
+from reidkit.utils.arrays import Array, Integers, as_tensor, integers, like, row_blocks, widened
+
+logger = logging.getLogger(__name__)
 
 
 def renumber(labels: Array) -> Any:
@@ -44,12 +47,30 @@ def require_clusters(labels: Tensor, modality: str) -> int:
     return count
 
 
+def largest_clusters(labels: Tensor, most: int) -> Tensor:
+    """Return (N,) pseudo-labels with at most this many clusters. The images of any smaller ones become outliers."""
+    if (count := cluster_count(labels)) <= most:
+        return labels
+    smallest = labels[labels >= 0].bincount().argsort(descending=True, stable=True)[most:]
+    dropped = torch.isin(labels, smallest)
+    message = "The memory has room for %d of %d clusters, so the %d images of the smallest are left out this epoch."
+    logger.warning(message, most, count, int(dropped.sum()))
+    return renumber(labels.masked_fill(dropped, -1))
+
+
 def centroids(features: Array, labels: Integers) -> Any:
     """Return the (clusters, width) unit means of (N, width) features, as the same kind of array, without outliers."""
-    rows = widened(features)
-    owners = integers(labels, "labels", len(rows)).to(rows.device).clamp(min=-1)
-    sums = rows.new_zeros(cluster_count(owners) + 1, rows.shape[1]).index_add_(0, owners + 1, rows)
-    return like(features, F.normalize(sums[1:], dim=1))
+    rows = features if isinstance(features, Tensor) else as_tensor(features)
+    return like(features, unit_means(rows, integers(labels, "labels", len(rows)).to(rows.device)))
+
+
+def unit_means(features: Tensor, labels: Tensor) -> Tensor:
+    """The same on the labels' device, through which features of any type and on any device pass in blocks."""
+    owners, dtype = labels.clamp(min=-1) + 1, torch.promote_types(features.dtype, torch.float32)
+    sums = labels.new_zeros(cluster_count(labels) + 1, features.shape[1], dtype=dtype)
+    for block in row_blocks(*features.shape):
+        sums.index_add_(0, owners[block], widened(features[block].to(labels.device)))
+    return F.normalize(sums[1:], dim=1)
 
 
 def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
@@ -73,9 +94,14 @@ def thinned(groups: Tensor, most: int) -> Tensor:
 def least_typical(features: Tensor, labels: Tensor, centres: Tensor) -> Tensor:
     """Find the member of each cluster that is least like its centre. A tie goes to the first."""
     members = (labels >= 0).nonzero()[:, 0]
-    order = members[(features * centres[labels]).sum(dim=1)[members].argsort(stable=True)]
+    similarities = [
+        (features[block].to(centres.device) * centres[labels[block]]).sum(dim=1)
+        for block in row_blocks(*features.shape)
+    ]
+    order = members[torch.cat(similarities)[members].argsort(stable=True)]
     ranks = torch.arange(len(order), device=order.device)
-    return features[order[ranks.new_full((len(centres),), len(order)).scatter_reduce(0, labels[order], ranks, "amin")]]
+    chosen = order[ranks.new_full((len(centres),), len(order)).scatter_reduce(0, labels[order], ranks, "amin")]
+    return features[chosen.to(features.device)].to(centres)
 
 
 def commonest(values: Tensor, groups: Tensor, size: int) -> Tensor:

@@ -16,6 +16,17 @@ from reidkit.utils.arrays import Array, Integers, labels_for, products, widened
 UpdateRule = Literal["each", "hard", "mean"]
 """What a cluster's row moves towards: each of its samples in turn, the least similar one, or their mean."""
 
+AMPLE_CLUSTERS = 2**19
+
+
+def cluster_capacity(images: int) -> int:
+    """Return how many clusters of this many images a memory should have room for.
+
+    Up to a million images, that is all that there can be, since a cluster has at least two. Beyond, so many rows would
+    be most of a GPU's memory and of a step's work, and there is room for every cluster of 16 images or more.
+    """
+    return min(images // 2, max(AMPLE_CLUSTERS, images // 16))
+
 
 class ClusterMemory(nn.Module):
     """Keeps one unit row for each cluster (Dai et al., Cluster Contrast, ACCV 2022).

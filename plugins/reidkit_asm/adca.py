@@ -16,7 +16,7 @@ from reidkit.methods.two_stream import TwoStreamContrast
 from reidkit.models import Architecture
 from reidkit.options import Fraction
 from reidkit.training import Plan, Stage
-from reidkit.utils.arrays import row_blocks
+from reidkit.utils.arrays import row_blocks, widened
 
 MODEL = replace(TwoStreamTraining.model, non_local=0)
 AUGMENTED_VIEW = two_stream_view(jitter=False, channels="channel_exchange")
@@ -64,10 +64,12 @@ class ADCA(TwoStreamContrast):
 def count_votes(first: Tensor, first_labels: Tensor, second: Tensor, second_labels: Tensor, threshold: float) -> Tensor:
     """Count, for each pair of clusters, how many pairs of their images are at least this similar."""
     votes = first_labels.new_zeros(cluster_count(first_labels) + 1, cluster_count(second_labels) + 1)
-    for block in row_blocks(len(first), len(second)):
-        close = (first[block] @ second.T >= threshold).int()
-        by_cluster = close.new_zeros(len(close), votes.shape[1]).index_add_(1, second_labels + 1, close)
-        votes.index_add_(0, first_labels[block] + 1, by_cluster.long())
+    for stretch in row_blocks(*second.shape):
+        columns = widened(second[stretch].to(votes.device))
+        for block in row_blocks(len(first), max(len(columns), votes.shape[1])):
+            close = (first[block].to(columns) @ columns.T >= threshold).int()
+            by_cluster = close.new_zeros(len(close), votes.shape[1]).index_add_(1, second_labels[stretch] + 1, close)
+            votes.index_add_(0, first_labels[block] + 1, by_cluster.long())
     return votes[1:, 1:]
 
 

@@ -77,7 +77,7 @@ class ASM(LinkedContrast):
 
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
         features, augmented = self.relabel(), self.augmented_features()
-        for labels, assignment in zip(self.soft.values(), self.link(features, augmented), strict=False):
+        for labels, assignment in zip(self.soft.values(), self.link(augmented), strict=False):
             labels.blend(*assignment)
         for modality, stream in self.modalities.items():
             views = [features[modality], augmented] if modality == "visible" else [features[modality]]

@@ -1,19 +1,18 @@
 """What PGM and ASM share: each cluster gets a counterpart in the other modality."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from reidkit.assigners import Assigner, Assignment, Items, call_assigner, needs_augmented_scores
+from reidkit.assigners import Assigner, Assignment, Items, call_assigner, cosine_scores, needs_augmented_scores
 from reidkit.augmentation import Named, Normalize, View
 from reidkit.data import MODALITIES, Modality
-from reidkit.inference import embed
 from reidkit.labeling import Labeler
-from reidkit.labels import centroids, cluster_count, commonest
+from reidkit.labels import cluster_count, commonest, unit_means
 from reidkit.methods import Handover
 from reidkit.methods.cluster_contrast import MemoryOptions, TwoStreamTraining, two_stream_view
+from reidkit.methods.features import training_features
 from reidkit.methods.two_stream import TwoStreamContrast
 from reidkit.training import Stage
 
@@ -44,9 +43,9 @@ class LinkedContrast(TwoStreamContrast):
 
     def augmented_features(self) -> Tensor:
         images, mirror = self.modalities["visible"].images, self.training_options.mirror
-        return embed(self.encoder, images, mirror=mirror, view=self.matching_view)
+        return training_features(self.encoder, images, mirror=mirror, view=self.matching_view)
 
-    def link(self, features: Mapping[Modality, Tensor], augmented: Tensor | None = None) -> list[Assignment]:
+    def link(self, augmented: Tensor | None = None) -> list[Assignment]:
         """Match the clusters in the freshly built memories: first the visible ones, and then the infrared ones."""
         visible, infrared = (self.modalities[modality].labels for modality in MODALITIES)
         if self.true_classes is not None:
@@ -56,30 +55,32 @@ class LinkedContrast(TwoStreamContrast):
                 Assignment(commonest(classes, infrared, cluster_count(infrared))),
             ]
         elif self.assigner is not None:
-            assignments = self._assign(self.assigner, features, augmented)
+            assignments = self._assign(self.assigner, augmented)
         else:
             return []
         for row, (targets, _) in zip(self.matches.fill_(-1), assignments, strict=True):
             row[: len(targets)] = targets
         return assignments
 
-    def _assign(
-        self, assigner: Assigner, features: Mapping[Modality, Tensor], augmented: Tensor | None
-    ) -> list[Assignment]:
+    def _assign(self, assigner: Assigner, augmented: Tensor | None) -> list[Assignment]:
         rows = [each.memory.bank[each.memory.active] for each in self.modalities.values()]
-        scores = [rows[1] @ rows[0].T]
+        scores = [cosine_scores(rows[1], rows[0])]
         if needs_augmented_scores(assigner):
             augmented = self.augmented_features() if augmented is None else augmented
-            scores.append(rows[1] @ centroids(augmented, self.modalities["visible"].labels).T)
-        cameras = torch.cat([each.images.cameras for each in self.modalities.values()])
-        visible, infrared = (
-            Items.of(features[modality], each.labels, each.images.cameras, cameras, modality)
-            for modality, each in self.modalities.items()
-        )
+            scores.append(cosine_scores(rows[1], unit_means(augmented, self.modalities["visible"].labels)))
+        visible, infrared = map(self._items, MODALITIES, rows)
         return [
             call_assigner(assigner, *(each.T for each in scores), rows=visible, columns=infrared),
             call_assigner(assigner, *scores, rows=infrared, columns=visible),
         ]
+
+    def _items(self, modality: Modality, centres: Tensor) -> Items:
+        own, cameras = self.modalities[modality], [each.images.cameras for each in self.modalities.values()]
+        # The centroids are at hand, so no column of the features has to be read again.
+        items = Items.of(
+            centres.new_empty(len(own.labels), 0), own.labels, own.images.cameras, torch.cat(cameras), modality
+        )
+        return items._replace(features=centres)
 
     def links(self) -> Tensor:
         return self.counterparts("infrared")[self.modalities["infrared"].labels]

@@ -53,8 +53,8 @@ class PGM(LinkedContrast):
             self.candidates, self.shares = nn.Buffer(torch.zeros(shape).long()), nn.Buffer(torch.zeros(shape))
 
     def plan(self, epoch: int, steps: int, rng: np.random.Generator) -> Plan:
-        features = self.relabel()
-        for side, (_, shares) in enumerate(self.link(features)):
+        self.relabel()
+        for side, (_, shares) in enumerate(self.link()):
             if shares is not None:
                 kept, candidates = shares.topk(min(self.shares.shape[2], shares.shape[1]), dim=1)
                 self.shares[side].zero_()[: len(kept), : kept.shape[1]] = F.normalize(kept, p=1)

@@ -25,9 +25,9 @@ def balanced_graph(
     ]
     indices = torch.cat([half.indices[:, :each] for half in halves], dim=1)
     distances = torch.cat([half.distances[:, :each] for half in halves], dim=1)
-    own = indices == torch.arange(len(features), device=features.device)[:, None]
+    own = indices == torch.arange(len(features), device=indices.device)[:, None]
     order = distances.masked_fill(own, -1).argsort(dim=1, stable=True)
-    unscaled = features.new_ones(len(features))
+    unscaled = distances.new_ones(len(features))
     merged = Neighbours(indices.gather(1, order), distances.gather(1, order), unscaled)
     weights = reciprocal_weights(features, merged, round(k1 / 2) + 1, unscaled)
     return graph_of(average_rows(weights, torch.cat([half.indices[:, :k2] for half in halves], dim=1)), eps)

@@ -1,12 +1,12 @@
 """The memory of clusters that span both modalities."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reidkit.labels import unit_means
 from reidkit.losses import masked_mean
 from reidkit.memories import ClusterMemory, batch_for, update_with_hardest
-from reidkit.utils.arrays import Array, Integers
+from reidkit.utils.arrays import Array, Integers, as_tensor, labels_for
 
 
 class PrototypeMemory(nn.Module):
@@ -29,12 +29,12 @@ class PrototypeMemory(nn.Module):
     @torch.no_grad()
     def reset(self, features: Array, rows: Integers) -> None:
         """Refill both banks from (images, width) unit features and their rows, which are negative for outliers."""
-        features, rows = batch_for(self.means.bank, features, rows)
-        kept = rows >= 0
-        sums = torch.zeros_like(self.means.bank).index_add_(0, rows[kept], features[kept])
+        features = as_tensor(features)
+        rows = labels_for(features, rows).to(self.means.bank.device)
+        means = unit_means(features, rows)
         for memory in (self.means, self.hard):
-            memory.bank.copy_(F.normalize(sums, dim=1))
-            memory.active.zero_()[rows[kept]] = True
+            memory.reset(means)
+            memory.active.zero_()[rows[rows >= 0]] = True
 
     def forward(self, features: Array, clusters: Integers) -> Tensor:
         """Every prototype of a sample's cluster is a positive, against the highest-scoring others."""

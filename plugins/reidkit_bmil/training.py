@@ -14,8 +14,8 @@ from reidkit.augmentation import View
 from reidkit.clustering import dbscan
 from reidkit.data import MODALITIES, Modality
 from reidkit.labeling import DbscanOptions, FixedLabels, Labeler
-from reidkit.labels import cluster_count, commonest, renumber
-from reidkit.memories import update_with_hardest
+from reidkit.labels import cluster_count, commonest, largest_clusters, renumber
+from reidkit.memories import cluster_capacity, update_with_hardest
 from reidkit.methods import Handover, Needs
 from reidkit.methods.cluster_contrast import ClusterContrast, MemoryOptions, TwoStreamTraining, two_stream_view
 from reidkit.models import Architecture, Encoder
@@ -112,9 +112,10 @@ class BMIL(TwoBankContrast):
         self.sizes = [len(stream.images) for stream in self.modalities.values()]
         self.global_labels = nn.Buffer(torch.full((sum(self.sizes),), -1))
         memory = {"temperature": options.memory.temperature, "momentum": options.memory.momentum}
-        self.prototypes = PrototypeMemory(sum(self.sizes) // 2, encoder.width, **memory, candidates=options.candidates)
+        self.capacity = cluster_capacity(sum(self.sizes))
+        self.prototypes = PrototypeMemory(self.capacity, encoder.width, **memory, candidates=options.candidates)
         self.own_classes = sum(len(each.memory.bank) for each in self.modalities.values())
-        self.class_count = self.own_classes + sum(self.sizes) // 2
+        self.class_count = self.own_classes + self.capacity
 
     @property
     def joined(self) -> bool:
@@ -125,6 +126,8 @@ class BMIL(TwoBankContrast):
     ) -> Plan:
         if not self.joined:
             return {}
+        if any(each.is_cpu for each in features.values()):  # One modality alone may be too large for the device.
+            features = {modality: each.cpu() for modality, each in features.items()}
         options, (visible, infrared) = self.clustering, self.global_labels.fill_(-1).split(self.sizes)
         graph = balanced_graph(
             features["visible"][spare],
@@ -135,6 +138,7 @@ class BMIL(TwoBankContrast):
             neighbours=options.neighbours,
         )
         found = renumber(dbscan(graph, eps=options.eps, min_samples=options.min_samples))
+        found = largest_clusters(found.to(visible.device), self.capacity)
         visible[spare], infrared[:] = found.split([len(spare), len(infrared)])
         if cluster_count(found) < 2 or min(cluster_count(visible), cluster_count(infrared)) == 0:
             raise UsageError(

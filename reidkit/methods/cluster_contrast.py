@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from reidkit.augmentation import STANDARD_VIEW, Flip, Jitter, Named, Normalize, PadCrop, View
 from reidkit.data import MODALITIES, ImageSet, Modality
 from reidkit.data.decoding import Interpolation
-from reidkit.inference import embed
-from reidkit.labeling.clusterers import Labeler, Samples, call_labeler
-from reidkit.labels import centroids, require_clusters
-from reidkit.memories import ClusterMemory, UpdateRule
+from reidkit.labeling.clusterers import FixedLabels, Labeler, Samples, call_labeler
+from reidkit.labels import cluster_count, largest_clusters, renumber, require_clusters, unit_means
+from reidkit.memories import ClusterMemory, UpdateRule, cluster_capacity
+from reidkit.methods.features import training_features
 from reidkit.models import Architecture, Encoder
 from reidkit.options import Fraction, Positive, Size
 from reidkit.samplers import CrossCameraSampler, Sampler, draw_images
@@ -83,20 +83,23 @@ class TwoStreamTraining(SelfTraining):
 class ModalityClusters(nn.Module):
     """One modality's images, with their clusters and the memory of those."""
 
-    def __init__(self, images: ImageSet, width: int, memory: MemoryOptions) -> None:
+    def __init__(self, images: ImageSet, width: int, memory: MemoryOptions, labeler: Labeler) -> None:
         super().__init__()
         self.images = images
         self.labels = nn.Buffer(torch.full((len(images),), -1))
-        # Every cluster has at least two images. The last row is never in use, and stored checkpoints have it.
-        self.memory = ClusterMemory(len(images) // 2 + 1, width, **asdict(memory))
+        self.capacity = cluster_capacity(len(images))
+        if isinstance(labeler, FixedLabels):  # Links refer to these labels, so all of them need a row.
+            self.capacity = max(self.capacity, cluster_count(renumber(labeler.labels[images.modality])))
+        # The last row is never in use, and stored checkpoints have it.
+        self.memory = ClusterMemory(self.capacity + 1, width, **asdict(memory))
 
     def relabel(self, labeler: Labeler, features: Tensor, subset: Tensor | None = None) -> None:
         """Label the images, or only a subset of them, and rebuild the memory."""
         rows = slice(None) if subset is None else subset
         labels = call_labeler(labeler, features[rows], Samples(self.images.cameras[rows], self.images.modality))
         require_clusters(labels, self.images.modality)
-        self.labels.fill_(-1)[rows] = labels
-        self.memory.reset(centroids(features, self.labels))
+        self.labels.fill_(-1)[rows] = largest_clusters(labels.to(self.labels.device), self.capacity)
+        self.memory.reset(unit_means(features, self.labels))
 
 
 class ClusterContrast(Method):
@@ -111,16 +114,19 @@ class ClusterContrast(Method):
         super().__init__(encoder, {**dict.fromkeys(map(str, images), 1.0), **options.loss_terms()})
         self.training_options, self.labeler = options, labeler
         self.modalities = {
-            modality: ModalityClusters(each, encoder.width, options.memory) for modality, each in images.items()
+            modality: ModalityClusters(each, encoder.width, options.memory, labeler)
+            for modality, each in images.items()
         }
         for modality, stream in self.modalities.items():
             self.add_module(modality, stream)
         self.class_count = sum(len(each.memory.bank) for each in self.modalities.values())
 
     def extract(self) -> dict[Modality, Tensor]:
-        """Return each modality's (images, width) unit embeddings."""
+        """Return each modality's (images, width) unit embeddings, where `training_features` puts them."""
         mirror = self.training_options.mirror
-        return {name: embed(self.encoder, each.images, mirror=mirror) for name, each in self.modalities.items()}
+        return {
+            name: training_features(self.encoder, each.images, mirror=mirror) for name, each in self.modalities.items()
+        }
 
     def relabel(self) -> dict[Modality, Tensor]:
         """Label each modality and rebuild its memory. Return the features that the labels were made from."""

@@ -14,6 +14,8 @@ DESCRIBING = {Tensor.__len__, Tensor.size, Tensor.dim} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
 }
 """The functions that need no values."""
+_eager: Any = torch._disable_dynamo
+"""Keeps a compiled step from tracing the transforms. `torch.compiler.disable` would load the compiler on import."""
 
 
 class Deferred(Tensor):
@@ -49,6 +51,7 @@ class Deferred(Tensor):
         return _on_values(kernel, args, kwargs)
 
 
+@_eager
 def take(tensor: Tensor, stretches: Sequence[range]) -> Tensor:
     """Return these rising stretches of rows, joined."""
     if isinstance(tensor, Deferred) and tensor.whole is None:
@@ -60,6 +63,7 @@ def _waits(tensor: object) -> bool:
     return isinstance(tensor, Deferred) and tensor.whole is None
 
 
+@_eager
 def _on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     def values(tensor: Deferred) -> Tensor:
         if tensor.whole is None:
@@ -70,6 +74,7 @@ def _on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+@_eager
 def _joined(tensors: Sequence[Any], dim: int = 0, **others: Any) -> Deferred | None:
     """What `torch.cat` gives, if that can wait too."""
     if dim != 0 or others or not all(map(_waits, tensors)) or len({each.shape[1:] for each in tensors}) > 1:
