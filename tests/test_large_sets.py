@@ -13,7 +13,7 @@ from reidkit.utils import arrays
 from reidkit.utils import device as runtime
 from reidkit.utils.distributed import World
 from reidkit_asm import AugmentedMatching
-from support import assert_near, combination, log
+from support import assert_near, combination, log, weights
 from test_devices import AWAY, SecondDevice, is_away
 
 SHORT = ["labeler.epochs=0", "train.epochs=1", "train.evaluate_every=0"]
@@ -85,3 +85,12 @@ def test_many_clusters_reach_the_assigner_without_a_matrix_of_their_scores(train
     )
     train(*combination("truth", "pgm", "asm"), *SHORT)
     assert [(type(each), each.shape) for each in given] == [(assigners.LazyScores, (8, 8))] * 4
+
+
+@pytest.mark.parametrize("method", ["adca", "pgm", "asm", "bmil"])
+def test_a_checkpoint_whose_memories_had_more_room_resumes(train, monkeypatch, method):
+    options = [*combination("dbscan", method), "train.evaluate_every=0"]
+    unbroken = train(*options, "train.epochs=2", name="unbroken")
+    train(*options, "train.epochs=1")
+    monkeypatch.setattr(memories, "AMPLE_CLUSTERS", 20)
+    torch.testing.assert_close(weights(train(*options, "train.epochs=2", resume=True)), weights(unbroken))

@@ -41,6 +41,14 @@ def test_a_method_learns(method, tmp_path):
     assert trained > control + 0.02
 
 
+def test_spcl_improves_its_own_labels(tmp_path):
+    def quality(name, *words):
+        overrides = [*SMALL, "method.name=none", "labeler.epochs=3", "labeler.steps=15", "precision=fp32", *words]
+        return reidkit.train("projects/otla/toy.yaml", overrides, output=tmp_path / name)["labels"]["visible/r_plq"]
+
+    assert quality("trained") > quality("control", "labeler.optimizer.lr=1e-12") + 0.02
+
+
 def test_the_plain_pytorch_example_learns():
     page = (REPOSITORY / "docs/library.md").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[2], names := {})

@@ -13,10 +13,12 @@ import reidkit
 from reidkit.augmentation import Erase, Parameters, luma
 from reidkit.options import Fraction
 from reidkit.registry import Registry
+from reidkit.training.separable import separable
 
 __all__ = ["AdaptiveGray", "ChannelErase", "ChannelExchange"]
 
 
+@separable
 class ChannelExchange(K.IntensityAugmentationBase2D):
     """Copies one of red, green and blue into all three channels of an (N, 3, H, W) batch (Ye et al., ICCV 2021)."""
 
@@ -30,6 +32,7 @@ class ChannelExchange(K.IntensityAugmentationBase2D):
         return _spread(input, params["channel"])
 
 
+@separable
 class AdaptiveGray(K.IntensityAugmentationBase2D):
     """Copy one channel into all three (a quarter each), or use the luma (an eighth), or change nothing."""
 
@@ -45,6 +48,7 @@ class AdaptiveGray(K.IntensityAugmentationBase2D):
         return input.where(eighth[:, None, None, None] == 7, gray)
 
 
+@separable
 class ChannelErase(Erase):
     """Random erasing with the paper's value for each channel."""
 

@@ -16,7 +16,9 @@ from reidkit.config.schema import options_of
 from reidkit.data import MODALITIES, Dataset
 from reidkit.errors import UsageError
 from reidkit.labeling import LabelReader
+from reidkit.memories import cluster_capacity
 from reidkit.methods.cluster_contrast import SelfTraining
+from reidkit.methods.features import DEVICE_ROWS
 from reidkit.models import Encoder, GroupedBatchNorm
 from reidkit.models.groups import group_shares, group_sizes
 from reidkit.models.recomputing import Budget, Saving
@@ -192,7 +194,9 @@ def _fit_stage(experiment: Experiment, procedure: Procedure, memory: float, trai
     groups = group_sizes(group_shares(sizes, procedure.model.bn_group_size)) if length.epochs else [0]
     # A network that learns has gradients and two moments beside its weights.
     fixed = RESERVE + costs.weights * (IDLE_NETWORKS + 4 * passes)
-    fixed += FEATURE_COPIES * training * costs.width * 4 // processes
+    streamed = processes > 1 and isinstance(procedure, SelfTraining)
+    held = min(training, len(MODALITIES) * DEVICE_ROWS) if streamed else training
+    fixed += max(FEATURE_COPIES * held, cluster_capacity(training)) * costs.width * 4
     fixed += BATCH_COPIES * passes * sum(groups) * 3 * _area(procedure.size) * 4
     if len(groups) % processes:
         groups = [-(-each // processes) for each in groups]

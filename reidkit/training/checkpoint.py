@@ -55,9 +55,19 @@ class Checkpoint:
         # Only float16 has a loss scale, and `precision=auto` may mean another on the device that resumes.
         optional = {name for name in state.keys() ^ stored.keys() if scaling.PREFIX in name}
         state, stored = ({name: each[name] for name in each if name not in optional} for each in (state, stored))
+        stored = {name: _trimmed(each, state.get(name, each).shape) for name, each in stored.items()}
         shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (state, stored)]
         if differing := shapes[0] ^ shapes[1]:
             raise UsageError(f"{self.path} does not fit this stage: it differs in {min(differing)[0]}.")
         for name, tensor in state.items():
             tensor.copy_(stored[name])
         return description["position"]
+
+
+def _trimmed(stored: Tensor, shape: torch.Size) -> Tensor:
+    """Drop rows that hold nothing, from a memory that was written with room for more clusters than it has now."""
+    if stored.shape == shape or stored.ndim != len(shape):
+        return stored
+    kept = stored[tuple(map(slice, shape))]
+    whole, part = (int(((each != 0) & (each != -1)).sum()) for each in (stored, kept))
+    return kept if whole == part else stored
