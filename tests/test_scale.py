@@ -40,12 +40,13 @@ def test_stable_sort(values):
     assert arrays.stable_sort(tensor).tolist() == sorted(range(len(values)), key=values.__getitem__)
 
 
+@pytest.mark.parametrize("first", [2, 64])
 @pytest.mark.parametrize("rising", [0, 1])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_best_of_the_tiles_are_those_of_a_stable_sort(device, rising, transposed):
+def test_the_best_of_the_tiles_are_those_of_a_stable_sort(device, first, rising, transposed):
     scores = (torch.randint(40, (9, 500)) + rising * torch.arange(500)).float().to(device)
     best = Best(9, 4, scores.dtype, device)
-    for columns in torch.arange(500, device=device).split([2, 3, 95, 300, 100]):
+    for columns in torch.arange(500, device=device).split([first, 3, 97 - first, 300, 100]):
         for rows in torch.randperm(9, device=device).split(5):
             tile = scores[rows][:, columns]
             best.offer(tile.T.contiguous() if transposed else tile, columns, rows, transposed=transposed)
@@ -141,6 +142,14 @@ def test_shortlists_find_the_dense_matching_with_no_dense_matrix(monkeypatch, sh
         assert call_assigner(ProgressiveMatching(), cosine_scores(columns, rows).T).targets.equal(wanted)
         assert call_assigner(cam, cosine_scores(rows, columns), cosine_scores(rows, other)).targets.equal(fused)
     assert largest.size < shape[0] * shape[1] / 3
+
+
+def test_hubs_do_not_fill_the_shortlists(monkeypatch):
+    rows, columns = two_sides(300, 300)
+    scores = rows @ columns.T + 0.4 * torch.randn(300)
+    monkeypatch.setattr(assigners, "DENSE_SCORES", 2500)
+    # Lists of the plain best scores agree for about 55% of the rows.
+    assert (ProgressiveMatching()(scores) == progressive(scores)).float().mean() > 0.75
 
 
 @pytest.mark.parametrize("shape", [(150, 150), (40, 200), (200, 70), (300, 1), (1, 300)])

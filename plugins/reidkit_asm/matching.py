@@ -15,11 +15,11 @@ from reidkit import assigners
 from reidkit.assigners import LazyScores
 from reidkit.clustering.selection import Best, stretches
 from reidkit.options import Positive
-from reidkit.utils.arrays import Array, matrix
+from reidkit.utils.arrays import Array, evenly, matrix
 
 LOWEST_SCORE = -30.0
 """Log-probabilities can be so low that their costs would drown all others."""
-SHORTLIST, PASSES = 32, 3
+SHORTLIST, PASSES, SAMPLE = 32, 3, 128
 
 
 class ProgressiveMatching:
@@ -60,24 +60,28 @@ def _one_to_one(scores: LazyScores, rows: Tensor, columns: Tensor) -> tuple[Tens
 
 
 def _shortlisted(scores: LazyScores, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """The cheapest pairs among each row's best columns. If they cover every row, no assignment is cheaper."""
+    """The cheapest pairs among each row's best columns. A row that would cost the others too much is left out."""
     count, k, lists = len(rows), min(SHORTLIST, len(columns)), []
+    numbers = torch.arange(len(columns), device=scores.device)
+    parts = [numbers[each.start : each.stop] for each in stretches(range(len(columns)), scores.device)]
+
+    def tile(down: Tensor, part: Tensor) -> Tensor:
+        # scipy takes a cost that underflows to zero for no edge.
+        return matrix(scores.block(down, columns[part]), "scores").clamp(LOWEST_SCORE, 600).float()
+
+    # Columns are ranked by their lead over their usual score, or a few hubs would fill every list.
+    usual = torch.cat([tile(rows[evenly(count, SAMPLE)], part).mean(dim=0) for part in parts])
     for strip in stretches(range(count), scores.device):
         best = Best(len(strip), k, torch.float32, scores.device)
-        for stretch in stretches(range(len(columns)), scores.device):
-            tile = scores.block(rows[strip.start : strip.stop], columns[stretch.start : stretch.stop])
-            best.offer(matrix(tile, "scores").float(), torch.arange(stretch.start, stretch.stop, device=scores.device))
+        for part in parts:
+            best.offer(tile(rows[strip.start : strip.stop], part).sub_(usual[part]), part)
         lists.append(best.settle())
-    costs, places = _costs(torch.cat([each for each, _ in lists])), torch.cat([each for _, each in lists]).cpu().numpy()
-    # A spare column for each row stands for all those off its list, none of which costs less than its last.
-    costs = np.column_stack([costs, costs[:, -1] * (1 + 1e-6)])
-    places = np.column_stack([places, len(columns) + np.arange(count)])
-    # scipy takes a cost of zero for no edge.
-    edges = (
-        costs.ravel().clip(min=1e-300),
-        places.ravel().astype(np.int32),
-        np.arange(count + 1, dtype=np.int32) * (k + 1),
-    )
+    leads, listed = (torch.cat(each) for each in zip(*lists, strict=True))
+    # A spare column for each row stands for all those off its list, at just over the cost of its dearest.
+    costs = _costs(leads + usual[listed])
+    costs = np.column_stack([costs, costs.max(axis=1) * (1 + 1e-6)])
+    places = np.column_stack([listed.cpu().numpy(), len(columns) + np.arange(count)])
+    edges = costs.ravel(), places.ravel().astype(np.int32), np.arange(count + 1, dtype=np.int32) * (k + 1)
     first, second = min_weight_full_bipartite_matching(csr_array(edges, shape=(count, len(columns) + count)))
     real = second < len(columns)
     return rows[torch.from_numpy(first[real])], columns[torch.from_numpy(second[real])]

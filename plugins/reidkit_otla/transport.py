@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from scipy.sparse import csr_array
 from torch import Tensor
 
@@ -54,7 +53,7 @@ class Kernel:
             parts = logs.take(kept).exp_().numpy(), (kept % classes).int().numpy(), offsets.int().numpy()
             self.matrix = csr_array(parts, shape=(items, classes))
         else:
-            dense = F.threshold_(logs.clamp(min=floor - 1).exp_(), math.exp(floor), 0)
+            dense = torch.threshold_(logs.clamp(min=floor - 1).exp_(), math.exp(floor), 0)
             # On AMD processors only NumPy's BLAS reaches the memory's speed.
             self.matrix = dense.numpy() if dense.is_cpu else dense
         self.transposed, self.entries = self.matrix.T, self.matrix.nnz if room >= 0 else logs.numel()

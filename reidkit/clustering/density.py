@@ -28,7 +28,8 @@ def dbscan(graph: Graph, *, eps: float, min_samples: int = 4) -> Tensor:
     core = torch.ones_like(own).index_add_(0, source, reached) >= min_samples
 
     linked = core[source] & core[target]
-    components = linked_components(source[linked], target[linked], size)
+    once = core[first] & core[second]
+    components = linked_components(first[once], second[once], size)
     lowest_member = np.unique(components, return_index=True)[1][components]
 
     # A cluster is named by its lowest core sample, and a border sample takes the lowest name in reach.

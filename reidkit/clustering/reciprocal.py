@@ -51,7 +51,7 @@ def reciprocal_vectors(
         raise UsageError(f"k1 must be at least 1, and k2 from 1 to k1. Here k1={k1} and k2={k2}.")
     features = UnitRows.of(features)
     with reusing_memory(features.device, worthwhile=len(features) > 4096):
-        neighbours = nearest_neighbours(features, length, backend=backend)
+        neighbours = nearest_neighbours(features, length, backend=backend, farthest=variant == "classic")
         scale = neighbours.farthest.clamp(min=1e-12) if variant == "classic" else torch.ones_like(neighbours.farthest)
         weights = reciprocal_weights(features, neighbours, round(k1 / 2) + 1, scale)
         return average_rows(weights, neighbours.indices[:, :k2]), scale
@@ -59,7 +59,7 @@ def reciprocal_vectors(
 
 def reciprocal_weights(features: Tensor | UnitRows, neighbours: Neighbours, half: int, scale: Tensor) -> SparseRows:
     """Return a sparse softmax of minus the distance, over each row's expanded set of k-reciprocal neighbours."""
-    features, mutual = UnitRows.of(features), _mutual(neighbours.indices)
+    features, mutual = UnitRows.of(features, scale.device), _mutual(neighbours.indices)
     rows, positions = mutual.nonzero(as_tuple=True)
     extra_rows, extra_columns = _expansion(neighbours.indices, mutual, half)
     distances = [neighbours.distances[rows, positions]]

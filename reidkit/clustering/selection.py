@@ -8,6 +8,9 @@ from torch import Tensor
 
 from reidkit.utils.arrays import block_elements, places_above, stable_sort, stable_topk
 
+PEAK = 8
+"""How many columns share a peak."""
+
 
 class Best:
     """The `k` highest scores so far of each of `count` rows. Ties go to the column that was offered first.
@@ -21,12 +24,17 @@ class Best:
         self.columns = torch.zeros(count, k, dtype=torch.long, device=device)
         self.rows, self.floors = torch.arange(count, device=device), self.scores[:, 0].clone()
         self.waiting: list[tuple[Tensor, Tensor, Tensor]] = []
-        self.room = count * k
+        self.room, self.fresh = count * k, True
 
     def offer(self, tile: Tensor, columns: Tensor, rows: Tensor | None = None, *, transposed: bool = False) -> None:
         """Take in the scores of `rows`, by default all, for `columns`. A `transposed` tile is (columns, rows)."""
         rows, k = self.rows if rows is None else rows, self.scores.shape[1]
         floors = self.floors.index_select(0, rows)
+        if self.fresh and len(columns) % PEAK == 0 and len(columns) >= PEAK * k:
+            # No row has a floor yet. The k-th highest peak of its groups of columns is one, and is cheap.
+            peaks = tile.unflatten(0, (PEAK, -1)).amax(0).T if transposed else tile.unflatten(1, (PEAK, -1)).amax(1)
+            floors = peaks.topk(k).values[:, -1].nextafter(floors)
+        self.fresh = False
         places = places_above(tile, floors if transposed else floors[:, None])
         if len(places) > 4 * k * len(rows):
             scores = tile.T.contiguous() if transposed else tile

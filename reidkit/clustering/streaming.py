@@ -1,5 +1,6 @@
 """Features that stay where they are, and reach the device a piece at a time."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +17,13 @@ class UnitRows:
     """
 
     def __init__(self, features: Array, device: Device = None) -> None:
-        in_place = not isinstance(features, Tensor) and getattr(features, "flags", {"C": False})["C"]
-        self.stored = viewed(features) if in_place else as_tensor(features)  # type: ignore[arg-type]
+        # A read-only array, such as a mapped file, is not copied either.
+        in_place = isinstance(features, np.ndarray) and features.flags.c_contiguous
+        self.stored = viewed(np.asarray(features)) if in_place else as_tensor(features)
         world = current_world()
         self.device = torch.device(device or (world.device if world.size > 1 else self.stored.device))
         if self.stored.ndim != 2 or not self.stored.numel():
-            matrix(self.stored, "features")
+            matrix(self.stored, "features")  # It names the fault.
         self.width, self.dtype = self.stored.shape[1], torch.promote_types(self.stored.dtype, torch.float32)
         lengths = torch.empty(len(self), 1, dtype=self.dtype, device=self.device)
         for block in row_blocks(len(self), self.width, self.device):
@@ -41,9 +43,7 @@ class UnitRows:
     def __getitem__(self, rows: range | Tensor) -> Tensor:
         """A stretch may be a view of the features. A flat tensor of row numbers always gives a copy."""
         where = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
-        if isinstance(where, slice):
-            piece = self.stored[where]
-        else:
-            piece = self.stored.index_select(0, where.to(self.stored.device))
+        stored = self.stored
+        piece = stored[where] if isinstance(where, slice) else stored.index_select(0, where.to(stored.device))
         piece = widened(piece.to(self.device))
         return piece if self.lengths is None else piece / self.lengths[where]
