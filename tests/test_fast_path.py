@@ -57,6 +57,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 @needs_gpu
+@pytest.mark.filterwarnings("error:.*capturable=True")
 @pytest.mark.parametrize("compiled", [False, True])
 @each_recipe
 def test_the_captured_step_agrees_with_the_eager_one_on_a_gpu(train, monkeypatch, caplog, recipe, compiled):

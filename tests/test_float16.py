@@ -1,9 +1,7 @@
 """Training in float16, with a scaled loss."""
 
 import copy
-import warnings
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -115,16 +113,3 @@ def test_each_card_gets_a_precision_that_it_has(monkeypatch, generation, auto, a
     assert Runtime.select("cuda").precision == auto
     assert f"precision={advised}" in Runtime.select("cuda", "fp32").remedies()[0]
     assert "precision" not in str(Runtime.select("cuda", advised).remedies())
-
-
-def test_torch_does_not_advise_against_a_capturable_optimiser(monkeypatch):
-    ours = ScheduledOptimizer(Adam(), module := torch.nn.Linear(2, 2), CPU).torch
-    control, stream = torch.optim.Adam(module.parameters()), SimpleNamespace(is_capturing=lambda: False)
-    control._warned_capturable_if_run_uncaptured = False  # torch's constructor sets this, and so silences its advice.
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **options: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
-    for optimizer, count in ((control, 1), (ours, 0)):
-        optimizer.param_groups[0]["capturable"] = True
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            optimizer.step()
-        assert sum("capturable=True" in str(each.message) for each in caught) == count

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reidkit.clustering import Links, mutual_links
+from reidkit.clustering import Backend, Links, mutual_links
 from reidkit.clustering.linking import CLEAR_MARGIN, beyond_chance
 from reidkit.data import MODALITIES
 from reidkit.labeling import Dbscan, FixedLabels, Labeler, Partition, Samples, call_labeler
@@ -43,6 +43,7 @@ class AdaptiveDbscan(Dbscan):
     k2: Count = 3
     eps: Radius = 0.5
     min_samples: Count = 3
+    neighbours: Backend = "auto"
 
     def scaled(self, factor: float) -> "AdaptiveDbscan":
         return replace(self, k1=max(1, round(factor * self.k1)), k2=max(1, round(factor * self.k2)))
