@@ -129,7 +129,7 @@ def test_its_step_can_be_captured(registry):
     check_method("swift", [each for each in TINY if each.startswith(("model.", "labeler."))], registry=registry)
 
 
-@pytest.mark.parametrize(("after", "kept"), [(2.0, True), (0.5, False)])
+@pytest.mark.parametrize(("after", "kept"), [(2.0, True), (1.02, False), (0.5, False)])
 def test_fine_tuning_stays_only_if_the_held_out_classes_gain(swift, monkeypatch, after, kept):
     scores = iter([1.0, after])
     monkeypatch.setattr(method, "held_out_separation", lambda *_: next(scores))

@@ -37,6 +37,8 @@ logger = logging.getLogger("reidkit.swift")
 """Under the core's logger, whose notes the command shows."""
 
 SIZE, LAYERS = (128, 64), (2, 3)
+CLEAR_GAIN = 1.05
+"""Fine-tuning must raise the held-out classes' d' by this factor. A smaller gain is within the noise."""
 CPU_STEPS = (20, 80)
 """The fewest and the most in an epoch. The budget counts steps and not seconds, so that a seed repeats its run."""
 
@@ -170,7 +172,7 @@ class SWIFT(Method):
 
     @property
     def _tuning_helped(self) -> bool:
-        return bool(self.separation[1] > self.separation[0])
+        return bool(self.separation[1] > CLEAR_GAIN * self.separation[0].abs())
 
     def _announce(self) -> None:
         """A step costs about three glances at its batch."""
