@@ -6,7 +6,10 @@ import torch
 
 from reidkit import runs
 from reidkit.cli import main
+from reidkit.data import Preprocessing
 from reidkit.data.toy import write_toy
+from reidkit.inference import Model
+from reidkit.models import Encoder
 from reidkit.registry import Registry
 from support import OWN, QUICK, TinyBackbone, write_regdb
 
@@ -83,6 +86,13 @@ def crops(toy_root, tmp_path):
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, folder / f"{source.parent.name}_{camera}_{source.name}")
     return tmp_path / "crops"
+
+
+@pytest.fixture
+def model(tmp_path):
+    path = tmp_path / "tiny.safetensors"
+    Model(Encoder(TinyBackbone()), {"name": "tiny", "options": {}}, Preprocessing((32, 16)), mirror=False).save(path)
+    return path
 
 
 @pytest.fixture
