@@ -21,7 +21,7 @@ from reidkit_swift.discriminant import Sample
 from reidkit_swift.linking import label
 from reidkit_swift.reading import make_colour_blind
 from reidkit_swift.site import Site
-from support import assert_near, load_imagenet, results, same_weights, write_manifest
+from support import assert_near, load_imagenet, results, same_weights, weights, write_manifest
 
 TINY = ["model.backbone=tiny", "model.weights=none", "model.layers=[1,2]", "model.projection=16", "data.size=[32,16]"]
 TINY += ["device=cpu", "precision=fp32", "labeler.k1=6", "labeler.k2=2", "labeler.min_samples=2", "train.report=false"]
@@ -136,6 +136,15 @@ def test_fine_tuning_stays_only_if_the_held_out_classes_gain(swift, monkeypatch,
     quick, whole = swift("quick"), swift("whole", epochs=1)
     assert same_weights(quick, whole) != kept and results(whole)["notes"]["fine_tuned"] == kept
     assert kept or (quick / "labels.csv").read_text() == (whole / "labels.csv").read_text()
+
+
+def test_the_kept_weights_lie_halfway_between_the_start_and_the_last_step(swift, monkeypatch):
+    monkeypatch.setattr(method.SWIFT, "_tuning_helped", True)
+    start, halfway = weights(swift("start")), weights(swift("halfway", epochs=1))
+    monkeypatch.setattr(method, "TUNED_SHARE", 1.0)
+    last, name = weights(swift("last", epochs=1)), "backbone.second.0.weight"
+    assert not last[name].equal(start[name])
+    assert_near(halfway[name], (start[name] + last[name]) / 2, 1e-7)
 
 
 def test_the_command_says_at_the_start_how_long_it_will_take(cli, crops):

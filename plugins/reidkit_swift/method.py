@@ -37,6 +37,8 @@ logger = logging.getLogger("reidkit.swift")
 """Under the core's logger, whose notes the command shows."""
 
 SIZE, LAYERS = (128, 64), (2, 3)
+TUNED_SHARE = 0.5
+"""Weights halfway back to their start keep what was learnt, and forget less (Wortsman et al., WiSE-FT, CVPR 2022)."""
 CLEAR_GAIN = 1.05
 """Fine-tuning must raise the held-out classes' d' by this factor. A smaller gain is within the noise."""
 CPU_STEPS = (20, 80)
@@ -209,6 +211,8 @@ class SWIFT(Method):
                 memory.active.zero_()[self.taught[rows]] = True
 
     def _judge_tuning(self) -> None:
+        for tuned, start in zip(self.encoder.parameters(), self.untuned.parameters(), strict=True):
+            tuned.lerp_(start, 1 - TUNED_SHARE)
         site = self._read(cell_reader(self.encoder, glance=True))
         self.separation[1] = held_out_separation(self.head, site, self.classes[0].cpu(), self.taught.cpu() < 0)
         current_world().broadcast_([self.separation])  # What follows is shared, so all must take the same turn.
