@@ -1,5 +1,6 @@
 """Every shipped recipe with its real network, weights and options. Only the data, image size and length change.
 
+A recipe that repeats a sibling's ResNet-50 for another data set takes ResNet-18, which keeps CI within its time.
 This tier takes minutes, so `make test` leaves it to `make test-recipes`. It never skips.
 """
 
@@ -20,6 +21,7 @@ PROJECTS = REPOSITORY / "projects"
 FOUND = (path.relative_to(PROJECTS) for path in PROJECTS.rglob("*.yaml"))
 RECIPES = sorted(path.as_posix() for path in FOUND if "tables" not in path.parts)
 DISTRIBUTED = ["otla/sysu.yaml", "asm/sysu.yaml", "bmil/sysu.yaml", "swift/toy.yaml"]
+SIBLINGS = ("regdb.yaml", "llcm.yaml", "msmt17.yaml", "large.yaml")
 BURST = 6
 
 
@@ -56,6 +58,7 @@ def run(tmp_path):
 def shortened(recipe, trees):
     """The overrides that put a recipe on the generated trees, for one step in each stage."""
     words = ["data.name=sysu", f"data.root={trees[0]}", "data.size=[16,16]"]
+    words += ["model.backbone=resnet18"] * recipe.endswith(SIBLINGS)
     if "source:" in (PROJECTS / recipe).read_text():
         words += ["source.name=sysu", f"source.root={trees[1]}"]
     config = load_experiment(PROJECTS / recipe, words, Registry.discover()).config
