@@ -106,6 +106,29 @@ def test_a_buffer_that_a_step_replaces_is_noticed_and_put_back():
     assert proven.failed and module.total.tolist() == [6, 6]
 
 
+def test_a_gradient_that_is_only_rounding_is_no_mismatch():
+    """On a GPU, the compiled step leaves such a one on the bias before OTLA's last batch norm."""
+    module = torch.nn.ParameterList(torch.zeros(2) for _ in range(20))
+
+    def step(values, residue=0.0):
+        module[0].data += residue
+        for weight in module[1:]:
+            weight.data += values
+        return values.sum()
+
+    proven = Proven("It", step, lambda _: lambda values: step(values, 1e-4), lambda: Snapshot(module), wait=0)
+    proven(torch.ones(2))
+    assert proven.fast is not None
+
+
+def test_a_stage_that_nearly_fills_the_memory_is_not_captured(train, monkeypatch):
+    pretend_to_capture(monkeypatch, built := [])
+    train(*RECIPE, "memory=1.2", name="tight")
+    assert not built
+    train(*RECIPE, "memory=2")
+    assert len(built) == 3
+
+
 def test_a_method_that_keeps_a_graph_is_freed_without_garbage_collection(train, monkeypatch):
     methods, original = [], OTLA.plan
     monkeypatch.setattr(OTLA, "plan", lambda self, *rest: methods.append(weakref.ref(self)) or original(self, *rest))

@@ -33,6 +33,8 @@ RESERVE = GB
 """For CUDA's own needs and cuDNN's workspaces, which no tensor shows."""
 SLACK = 1.1
 """The allocator rounds its blocks, and leaves gaps between them."""
+CAPTURED_SHARE = 0.8
+"""A CUDA graph needs room beyond the count, since augmentation cannot borrow from its private pool."""
 BATCH_COPIES = 4
 """Of a step's float images: as drawn, as augmented, as the graph's inputs and as joined."""
 IDLE_NETWORKS = 4
@@ -70,8 +72,12 @@ class Fit:
 
     @property
     def on_host(self) -> bool:
-        """Whether the images stay on the host, which costs far less time than computing anything again."""
-        return max(stage.peak for stage in self.stages.values()) + self.images > self.memory
+        """Whether the images stay on the host, which costs far less time than recomputing or going without a graph."""
+        return max(stage.peak for stage in self.stages.values()) + self.images > CAPTURED_SHARE * self.memory
+
+    def captures(self, stage: str) -> bool:
+        """Whether a stage has room for a CUDA graph."""
+        return self.stages[stage].peak <= CAPTURED_SHARE * self.memory
 
     @property
     def peak(self) -> float:
@@ -91,6 +97,7 @@ class Fit:
             Saving(groups=True, blocks=True): "takes one batch-norm group at a time and recomputes each block",
         }
         saved = [f"the {name} {words[stage.saving]}" for name, stage in self.stages.items() if any(stage.saving)]
+        saved += [f"the {name} has no CUDA graph" for name in self.stages if not self.captures(name)]
         return [*saved, *(["images stay on the host"] if self.on_host else [])]
 
 

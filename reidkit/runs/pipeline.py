@@ -219,10 +219,12 @@ class Run:
                 score = partial(self.scorer.score, mirror=procedure.mirror)
                 monitor = replace(monitor, score=score, score_every=config.train.evaluate_every)
         later = 0 if procedure is last else config.train.epochs * (config.train.steps or 0)
-        fit = self.fit.stages["method" if name == "train" else "labeler"] if self.fit else None
+        section = "method" if name == "train" else "labeler"
+        fit = self.fit.stages[section] if self.fit else None
+        captures = config.train.cuda_graph and (self.fit is None or self.fit.captures(section))
         # The count is of the eager step. The compiler makes its own choice of what to keep.
         compiles = False if config.train.compile == "auto" and fit and any(fit.saving) else config.train.compile
-        loop = Loop(runtime, monitor, config.seed, compiles, config.train.cuda_graph, later)
+        loop = Loop(runtime, monitor, config.seed, compiles, captures, later)
 
         def encoder(*arguments: Any, **options: Any) -> Encoder:
             built = self.experiment.encoder(procedure.model, *arguments, **options)

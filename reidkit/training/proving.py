@@ -1,5 +1,6 @@
 """Proving a fast path on the machine at hand, before it is trusted."""
 
+import gc
 import logging
 import statistics
 from collections import defaultdict
@@ -45,15 +46,17 @@ class Snapshot:
     def errors(self, expected: "Snapshot") -> dict[str, float]:
         """Return the relative errors of the change since this snapshot, against the change that led to `expected`.
 
-        Each kind of tensor has its mean error. One that changes in only one of the two has an error of its own.
+        Each kind of tensor has its mean error. A buffer that changes in only one of the two has an error of its own.
+        A weight has none: a bias before a batch norm has no gradient but rounding, which may or may not be zero.
         """
         errors = defaultdict(list)
         for key, tensor in self._live().items():
             before, wanted, found = map(_finite, (self.values[key], expected.values[key], tensor.detach().cpu()))
             kind, name = key
-            if wanted.equal(before) != found.equal(before):
+            moved = not wanted.equal(before), not found.equal(before)
+            if kind == "buffers" and moved[0] != moved[1]:
                 errors[f"change to {name}"].append(1.0)
-            elif not wanted.equal(before):
+            elif any(moved):
                 errors[f"change to the {kind}"].append(_relative_error(found - before, wanted - before))
         return {what: statistics.fmean(each) for what, each in errors.items()}
 
@@ -114,11 +117,12 @@ class Proven:
             wrong = [each for each in found if found[each] > LEAST_TOLERANCE + TIMES_THE_NOISE * noise.get(each, 0)]
             problem = f"its {wrong[0]} is off by {found[wrong[0]]:.0%}" if wrong else None
         except Exception as failure:
-            problem = f"{type(failure).__name__}: {failure}".strip().splitlines()[0].rstrip(".")
+            problem = f"{type(failure).__name__}: {failure}".strip().splitlines()[0].split(". ")[0].rstrip(".")
         before.restore()
         world = current_world()
         self.failed = bool(world.total(torch.tensor(float(problem is not None), device=world.device)))
         if self.failed:
+            gc.collect()  # A traceback may still hold the failed form, and with it a graph's memory.
             problem = problem or "it failed in another process"
             logger.warning("%s failed its check, so the run goes on without it: %s.", self.name, problem)
         else:
